@@ -1,0 +1,71 @@
+"""The one place that imports TensorRT, and knows how its flavours and versions differ."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import DeviceError, InputError
+
+_MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+_PACKAGES = {"tensorrt": "tensorrt", "rtx": "tensorrt-rtx"}
+_OLDEST_STANDARD = (10, 3)
+
+#: Our dtype names (torch's) and TensorRT's.
+DTYPES = {
+    "float32": "FLOAT",
+    "float16": "HALF",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "FP8",
+    "int64": "INT64",
+    "int32": "INT32",
+    "int8": "INT8",
+    "int4": "INT4",
+    "uint8": "UINT8",
+    "bool": "BOOL",
+}
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An installed TensorRT: `name` is "rtx" or "tensorrt", and `trt` is its module."""
+
+    name: str
+    trt: Any
+
+    @property
+    def version(self) -> str:
+        return str(self.trt.__version__)
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self.trt.DataType, DTYPES[name])
+
+    def has_layer(self, name: str) -> bool:
+        """Whether `add_<name>` exists. Layers have been added throughout TensorRT 10 and 11."""
+        return hasattr(self.trt.INetworkDefinition, f"add_{name}")
+
+
+def installed(name: str) -> bool:
+    return importlib.util.find_spec(_MODULES[name]) is not None
+
+
+@functools.cache
+def backend(name: str) -> Backend:
+    """Import one flavour of TensorRT."""
+    if name not in _MODULES:
+        raise InputError(f"Unknown backend {name!r}. Use 'auto', 'tensorrt' or 'rtx'.")
+    try:
+        trt = importlib.import_module(_MODULES[name])
+    except (ImportError, OSError) as error:
+        raise DeviceError(
+            f"The {name!r} backend cannot be imported ({error}). Install it: pip install {_PACKAGES[name]}"
+        ) from None
+    if name == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST_STANDARD:
+        raise DeviceError(
+            f"TensorRT {trt.__version__} is too old: 10.3 or later is needed. "
+            "Upgrade it: pip install --upgrade tensorrt"
+        )
+    return Backend(name, trt)

@@ -1,0 +1,43 @@
+"""Every error the package raises. Each message names the cause and the cure."""
+
+from __future__ import annotations
+
+
+class ConversionError(Exception):
+    """The base of every error in this package."""
+
+
+class InputError(ConversionError):
+    """A model, shape, option or call argument that cannot be used as given."""
+
+
+class CaptureError(ConversionError):
+    """The model could not be traced into a graph."""
+
+
+class Unsupported(ConversionError):
+    """Raised by a rule that cannot express its operator exactly for these arguments."""
+
+
+class BuildError(ConversionError):
+    """TensorRT refused the network."""
+
+
+class VerificationError(ConversionError):
+    """The converted model does not compute what the original does."""
+
+
+class SimulationError(ConversionError):
+    """The simulator cannot compute this network, or the network is invalid for these inputs."""
+
+
+class DeviceError(ConversionError):
+    """TensorRT, the driver or the GPU is missing, does not suit the engine, or failed."""
+
+
+class FormatError(ConversionError):
+    """Saved files are missing, damaged, foreign or from a newer release."""
+
+
+class ConversionWarning(UserWarning):
+    """The conversion went ahead, but the user should know something about it."""

@@ -1,0 +1,45 @@
+"""A converted model as plain data: its engines, any PyTorch pieces, and how it is called."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .engine import Binding, Engine
+from .sizes import Guard, Range
+
+
+@dataclass(frozen=True)
+class TorchPiece:
+    """Operators left in PyTorch, between engines."""
+
+    #: Values of the program, by name. A name in `Program.axes` is passed as an integer.
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    #: The operators as JSON data, and the safetensors bytes of the constants they use.
+    graph: Any = field(repr=False)
+    weights: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Steps run in order over one namespace of tensors: each reads and writes values by name."""
+
+    inputs: tuple[Binding, ...]
+    #: Each output has a name of its own, which one step writes.
+    outputs: tuple[Binding, ...]
+    steps: tuple[Engine | TorchPiece, ...]
+    #: Dynamic axes by name. In `inputs` a dynamic size is always one bare name from here.
+    axes: dict[str, Range] = field(default_factory=dict)
+    #: Checked on every call.
+    guards: tuple[Guard, ...] = ()
+    #: Inputs that the model writes in place: input name -> the output that holds its new contents.
+    writes: dict[str, str] = field(default_factory=dict)
+    #: The Python signature and output structure, as JSON data (see `structure.py`).
+    calling: Any = None
+    #: The conversion's report, as JSON data (see `report.py`).
+    report: Any = None
+
+    @property
+    def engines(self) -> tuple[Engine, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Engine))

@@ -1,0 +1,1 @@
+"""TensorRT rules for operators that live outside PyTorch itself."""

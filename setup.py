@@ -1,0 +1,46 @@
+from setuptools import find_packages, setup
+
+# Where NVIDIA publishes wheels of TensorRT-RTX. Other machines bring standard TensorRT.
+HAS_RTX = (
+    "(sys_platform == 'linux' and platform_machine == 'x86_64')"
+    " or (sys_platform == 'win32' and platform_machine == 'AMD64')"
+)
+
+setup(
+    name="trt-converter",
+    version="0.1.0",
+    description="Convert PyTorch models to checked TensorRT engines, with or without a GPU",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["converter*"]), "trt_plugins"],
+    package_dir={"trt_plugins": "plugins"},
+    package_data={"converter": ["py.typed"]},
+    install_requires=[
+        "numpy>=1.24",
+        "safetensors>=0.4",
+        "torch>=2.11",
+        "tqdm>=4.60",
+        f"tensorrt-rtx>=1.7; {HAS_RTX}",
+    ],
+    extras_require={
+        "vision": ["torchvision"],
+        "test": [
+            "expecttest",
+            "hypothesis",
+            "import-linter",
+            "matplotlib",
+            "mypy",
+            "onnx",
+            "onnxruntime",
+            "onnxscript",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "scikit-image",
+            "timm",
+            "torchvision",
+            "transformers",
+        ],
+    },
+    entry_points={"console_scripts": ["to-trt = converter.cli:main"]},
+)
