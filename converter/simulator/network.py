@@ -1,0 +1,87 @@
+"""A TensorRT network as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from ..errors import SimulationError
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Wire:
+    """An `ITensor`. In `shape`, -1 is a size known only at run time; None is an unknown rank."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...] | None
+
+
+@dataclass(eq=False)
+class Weights:
+    """`count` elements, as the bytes TensorRT was given (`data` is flat uint8)."""
+
+    dtype: str
+    count: int
+    data: torch.Tensor
+
+
+@dataclass(eq=False)
+class Layer:
+    """An `ILayer`. `kind` is its `LayerType`, and `attributes` have the names of the Python bindings.
+
+    `region` numbers the loop or conditional that a boundary layer belongs to.
+    """
+
+    kind: str
+    name: str
+    inputs: list[Wire | None]
+    outputs: list[Wire]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, Weights] = field(default_factory=dict)
+    region: int | None = None
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    @property
+    def sources(self) -> list[Wire]:
+        return [wire for wire in self.inputs if wire is not None]
+
+
+@dataclass(eq=False)
+class Network:
+    """An `INetworkDefinition`. `layers` are in topological order, but for the back edges of loops."""
+
+    inputs: list[Wire]
+    outputs: list[Wire]
+    layers: list[Layer] = field(repr=False)
+
+
+def topological(nodes: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
+    """`nodes` and all they need, each after its needs and otherwise in the order given."""
+    order: list[T] = []
+    finished: dict[T, bool] = {}
+    for root in nodes:
+        if root in finished:
+            continue
+        finished[root] = False
+        stack = [(root, iter(needs(root)))]  # Networks are deeper than Python's call stack.
+        while stack:
+            node, pending = stack[-1]
+            need = next(pending, None)
+            if need is None:
+                finished[node] = True
+                order.append(node)
+                stack.pop()
+            elif need not in finished:
+                finished[need] = False
+                stack.append((need, iter(needs(need))))
+            elif not finished[need]:
+                raise SimulationError("The network has a cycle that passes through no recurrence layer.")
+    return order

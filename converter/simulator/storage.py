@@ -1,0 +1,96 @@
+"""A network as one safetensors file: weights as raw bytes, everything else as JSON in its metadata."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from ..errors import FormatError
+from . import dtypes
+from .network import Layer, Network, Weights, Wire
+
+_FORMAT = "trt-converter network"
+_VERSION = 1
+_CURE = "Save the model again with simulation=True."
+
+
+def dumps(network: Network) -> bytes:
+    wires: dict[Wire, int] = {}
+    arrays: dict[str, np.ndarray] = {}
+    keys: dict[tuple[int, int], str] = {}
+
+    def numbers(group: list[Any]) -> list[int | None]:
+        return [None if wire is None else wires.setdefault(wire, len(wires)) for wire in group]
+
+    def store(weights: Weights) -> list[Any]:
+        # Layers that share weights share one entry.
+        key = keys.setdefault((weights.data.data_ptr(), len(weights.data)), str(len(keys)))
+        arrays[key] = weights.data.numpy()
+        return [weights.dtype, weights.count, key]
+
+    layers = [
+        vars(layer)
+        | {
+            "inputs": numbers(layer.inputs),
+            "outputs": numbers(layer.outputs),
+            "weights": {role: store(weights) for role, weights in layer.weights.items()},
+        }
+        for layer in network.layers
+    ]
+    graph = {"inputs": numbers(network.inputs), "outputs": numbers(network.outputs), "layers": layers}
+    text = json.dumps(graph | {"wires": [[wire.name, wire.dtype, wire.shape] for wire in wires]})
+    metadata = {"format": _FORMAT, "version": str(_VERSION), "network": text, "sha256": _digest(text, arrays)}
+    return safetensors.numpy.save(arrays, metadata)
+
+
+def loads(data: bytes) -> Network:
+    try:
+        arrays = safetensors.numpy.load(data)
+        # The library gives metadata only for a file. The header follows its own 8-byte length.
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+        if metadata.get("format") != _FORMAT:
+            raise FormatError(f"This safetensors file does not hold a network for the simulator. {_CURE}")
+        if int(metadata["version"]) > _VERSION:
+            raise FormatError(
+                f"The saved network has format version {metadata['version']}, and this release reads up "
+                f"to {_VERSION}. Upgrade it: pip install --upgrade trt-converter"
+            )
+        if metadata["sha256"] != _digest(metadata["network"], arrays):
+            raise ValueError("its checksum is wrong")
+        return _network(json.loads(metadata["network"]), arrays)
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise FormatError(f"The saved network is damaged ({error}). {_CURE}") from error
+
+
+def _digest(text: str, arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for key in sorted(arrays):
+        digest.update(arrays[key].data)
+    return digest.hexdigest()
+
+
+def _network(graph: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Network:
+    wires = [Wire(name, dtype, None if dims is None else tuple(dims)) for name, dtype, dims in graph["wires"]]
+    tensors = {key: torch.from_numpy(np.require(array, requirements="W")) for key, array in arrays.items()}
+
+    def connect(numbers: list[int | None]) -> list[Any]:
+        return [None if number is None else wires[number] for number in numbers]
+
+    def fetch(dtype: str, count: int, key: str) -> Weights:
+        data = tensors[key]
+        if data.dtype != torch.uint8 or data.shape != (dtypes.byte_count(dtype, count),):
+            raise ValueError(f"weights {key} have the wrong size")
+        return Weights(dtype, count, data)
+
+    def layer(fields: dict[str, Any]) -> Layer:
+        weights = {role: fetch(*entry) for role, entry in fields["weights"].items()}
+        links = {"inputs": connect(fields["inputs"]), "outputs": connect(fields["outputs"])}
+        return Layer(**(fields | links | {"weights": weights}))
+
+    return Network(connect(graph["inputs"]), connect(graph["outputs"]), [layer(f) for f in graph["layers"]])
