@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ def _items(x: Tensor, packed: bool, lengths: Tensor | None) -> list[Tensor]:
     ends = lengths.tolist()
     if packed:
         require(ends[0] == 0, "cumulative lengths must start at 0.")
-        return [x.narrow(0, start, end - start).transpose(0, 1) for start, end in zip(ends, ends[1:])]
+        return [x.narrow(0, start, end - start).transpose(0, 1) for start, end in pairwise(ends)]
     return [item.narrow(1, 0, end) for item, end in zip(x, ends, strict=True)]
 
 

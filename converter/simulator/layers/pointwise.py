@@ -28,8 +28,8 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "DIV": _divide,
     "FLOOR_DIV": lambda x, y: _divide(x, y, floor=True),
     "POW": torch.pow,
-    "MAX": torch.maximum,
-    "MIN": torch.minimum,
+    "MAX": torch.fmax,  # On a GPU, these two return the operand that is not NaN.
+    "MIN": torch.fmin,
     "AND": torch.logical_and,
     "OR": torch.logical_or,
     "XOR": torch.logical_xor,
