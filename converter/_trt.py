@@ -40,12 +40,22 @@ class Backend:
     def version(self) -> str:
         return str(self.trt.__version__)
 
+    @property
+    def compiles_at_run_time(self) -> bool:
+        """TensorRT-RTX does, so it has a cache of compiled kernels, and captures CUDA graphs itself."""
+        return hasattr(self.trt, "IRuntimeCache")
+
     def dtype(self, name: str) -> Any:
         return getattr(self.trt.DataType, DTYPES[name])
 
     def has_layer(self, name: str) -> bool:
         """Whether `add_<name>` exists. Layers have been added throughout TensorRT 10 and 11."""
         return hasattr(self.trt.INetworkDefinition, f"add_{name}")
+
+
+def package(name: str) -> str:
+    """What pip calls a backend."""
+    return _PACKAGES[name]
 
 
 def installed(name: str) -> bool:

@@ -1,0 +1,135 @@
+"""Which GPU this machine has, and whether an engine can run on it. Asks the CUDA driver directly."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.metadata
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import _trt
+from .errors import DeviceError
+
+# CUdevice_attribute
+_CAPABILITY_MAJOR = 75
+_CAPABILITY_MINOR = 76
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    #: The compute capability, such as "sm86".
+    sm: str
+    #: The newest CUDA version that the driver supports, such as (13, 0).
+    cuda: tuple[int, int]
+
+
+@functools.cache
+def _driver() -> Any:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+
+
+def call(function: str, *arguments: Any) -> None:
+    """Call the CUDA driver. Wrap handles in `c_void_p`: ctypes passes a bare integer as 32 bits."""
+    driver = _driver()
+    if driver is None:
+        raise DeviceError("No NVIDIA driver was found.")
+    if status := getattr(driver, function)(*arguments):
+        name = ctypes.c_char_p()
+        driver.cuGetErrorName(status, ctypes.pointer(name))
+        raise DeviceError(f"{function} failed: {name.value.decode() if name.value else status}.")
+
+
+def _integer(function: str, *arguments: Any) -> int:
+    result = ctypes.c_int()
+    call(function, ctypes.pointer(result), *arguments)
+    return result.value
+
+
+def current(device: int = 0) -> Gpu | None:
+    """The GPU with this CUDA index, or None. This creates no CUDA context, so it takes no GPU memory."""
+    try:
+        call("cuInit", 0)
+        handle = _integer("cuDeviceGet", device)
+        name = ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", name, len(name), handle)
+        major = _integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, handle)
+        minor = _integer("cuDeviceGetAttribute", _CAPABILITY_MINOR, handle)
+        version = _integer("cuDriverGetVersion")
+    except DeviceError:
+        return None
+    return Gpu(
+        name.value.decode(errors="replace"), f"sm{major}{minor}", (version // 1000, version % 1000 // 10)
+    )
+
+
+def why_not(backend_name: str, targets: Sequence[str], gpu: Gpu | None) -> str | None:
+    """Why a backend's engine for `targets` cannot run on `gpu`, with the cure. None if it can.
+
+    Empty `targets` are the backend's default: for TensorRT-RTX, SM 80 and later.
+    """
+    if gpu is None:
+        return why_none()
+    package = _trt.package(backend_name)
+    this = f"This GPU ({gpu.name}, {gpu.sm})"
+    if (needed := _cuda_major(backend_name)) and gpu.cuda[0] < needed:
+        return (
+            f"The NVIDIA driver is too old: it supports CUDA {gpu.cuda[0]}.{gpu.cuda[1]}, and the installed "
+            f"{package} needs CUDA {needed}. Update the driver, or install the build for this one: "
+            f"pip install {package}-cu{gpu.cuda[0]}"
+        )
+    if backend_name == "rtx":
+        supported = _rtx_targets()
+        if gpu.sm not in supported:
+            return (
+                f"{this} is not one that TensorRT-RTX supports ({', '.join(supported)}). Install standard "
+                "TensorRT (pip install tensorrt), and convert the model here with backend='tensorrt'."
+            )
+        targets = targets or [sm for sm in supported if int(sm[2:]) >= 80]
+    if targets and gpu.sm not in targets:
+        return (
+            f"{this} cannot run an engine built for {', '.join(targets)}. "
+            f"Convert the model again on this machine, or with target={gpu.sm!r}."
+        )
+    return None
+
+
+def why_none() -> str:
+    """Why `current` found no GPU, with the cure."""
+    if _driver() is None:
+        return (
+            "There is no usable GPU: no NVIDIA driver was found. "
+            "Install the driver, or in Docker pass `--gpus all`."
+        )
+    try:
+        call("cuInit", 0)
+        found = f"The driver sees {_integer('cuDeviceGetCount')}, and the one asked for is not among them."
+    except DeviceError as error:
+        found = str(error)
+    return f"There is no usable GPU. {found} Check the device index, `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+
+
+def _rtx_targets() -> list[str]:
+    names = _trt.backend("rtx").trt.ComputeCapability.__members__
+    return sorted(
+        (name.lower() for name in names if re.fullmatch(r"SM\d+", name)), key=lambda sm: int(sm[2:])
+    )
+
+
+@functools.cache
+def _cuda_major(backend_name: str) -> int | None:
+    """The CUDA version a backend's wheel was built for. None for a system package, which matches its host."""
+    for major in range(11, 16):
+        try:
+            importlib.metadata.version(f"{_trt.package(backend_name)}-cu{major}-libs")
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        return major
+    return None

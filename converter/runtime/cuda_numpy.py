@@ -1,0 +1,189 @@
+"""Running engines on NumPy arrays, through pycuda."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..engine import Binding, Engine
+from ..errors import DeviceError
+from .pool import Pool
+from .session import Session, Shapes
+
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: do not wait for the default stream, where torch works
+
+_retaining = threading.RLock()  # The collector may close another engine while it is held.
+
+
+def numpy_dtype(binding: Binding) -> np.dtype:
+    if binding.dtype in np.sctypeDict:
+        return np.dtype(binding.dtype)
+    try:
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), binding.dtype))
+    except ImportError:
+        raise DeviceError(
+            f"{binding.name!r} is {binding.dtype}, which NumPy lacks. Add it: pip install ml_dtypes"
+        ) from None
+
+
+def _driver() -> Any:
+    try:
+        return importlib.import_module("pycuda.driver")
+    except ImportError as error:
+        raise DeviceError(
+            f"Running without torch needs pycuda, which cannot be imported ({error}). "
+            "Install it: pip install pycuda (it compiles against the CUDA toolkit), or from conda-forge."
+        ) from None
+
+
+@functools.cache
+def _primary_context(driver: Any, device: int) -> Any:
+    """The context that torch and the CUDA runtime use too.
+
+    It is never released: pycuda's `detach` leaves it pushed on the thread's stack. There is one object for
+    the process, as pycuda frees memory from another thread only while that very object is current.
+    """
+    driver.init()
+    return driver.Device(device).retain_primary_context()
+
+
+@contextlib.contextmanager
+def _on(driver: Any, device: int) -> Iterator[None]:
+    """Make a GPU current. pycuda aborts the process if a thread ends with a context still pushed."""
+    try:
+        with _retaining:
+            context = _primary_context(driver, device)
+        context.push()
+        try:
+            yield
+        finally:
+            context.pop()
+    except driver.Error as error:
+        raise DeviceError(f"CUDA failed on GPU {device}: {error}. Check it with `nvidia-smi`.") from None
+
+
+class NumpyEngine:
+    """An engine on one GPU as a function of arrays. Any number of threads may call it."""
+
+    def __init__(self, engine: Engine, device: int, cuda_graphs: bool, max_contexts: int) -> None:
+        session = Session(engine, device, cuda_graphs)
+        driver = _driver()
+        self._names = [binding.name for binding in engine.inputs]
+        self._on_gpu = on_gpu = functools.partial(_on, driver, device)
+
+        def unload() -> None:
+            with on_gpu():
+                session.unload()
+
+        self._pool = Pool(lambda: _Slot(session, driver, device), unload, max_contexts)
+        self._pool.clear_after(self)
+        # A server should learn that an engine is unusable as it starts, not from its first request.
+        try:
+            self._pool.give(self._pool.take(None))
+        except BaseException:
+            self.close()
+            raise
+
+    def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        arrays = [inputs[name] for name in self._names]
+        shapes = tuple(array.shape for array in arrays)
+        slot = self._pool.take(shapes)
+        try:
+            slot.key = shapes
+            with self._on_gpu():
+                outputs = slot.run(arrays, shapes)
+        except BaseException:
+            self._pool.discard(slot)
+            raise
+        self._pool.give(slot)
+        return outputs
+
+    def close(self) -> None:
+        self._pool.clear()
+
+
+class _Buffer:
+    """Pinned host memory and device memory for one tensor. They grow to the largest call so far."""
+
+    def __init__(self, driver: Any, binding: Binding) -> None:
+        self._driver = driver
+        self.name, self._dtype = binding.name, numpy_dtype(binding)
+        self._host: Any = None
+        self._device: Any = None
+        self._shape: tuple[int, ...] = ()
+        self._size = self._capacity = 0
+
+    def resize(self, shape: tuple[int, ...]) -> int:
+        """Make room for a shape, and give the device address."""
+        self._shape, self._size = shape, math.prod(shape) * self._dtype.itemsize
+        if self._size > self._capacity or self._device is None:
+            # CUDA refuses to allocate nothing, and TensorRT refuses a null address even for an empty tensor.
+            capacity = max(self._size, self._capacity * 3 // 2, 1)
+            self.free()
+            self._host = self._driver.pagelocked_empty(capacity, np.uint8)
+            self._device = self._driver.mem_alloc(capacity)
+            self._capacity = capacity
+        return int(self._device)
+
+    def array(self) -> np.ndarray:
+        return self._host[: self._size].view(self._dtype).reshape(self._shape)
+
+    def upload(self, stream: Any) -> None:
+        if self._size:
+            self._driver.memcpy_htod_async(self._device, self._host[: self._size], stream)
+
+    def download(self, stream: Any) -> None:
+        if self._size:
+            self._driver.memcpy_dtoh_async(self._host[: self._size], self._device, stream)
+
+    def free(self) -> None:
+        # pycuda frees each as its last reference goes.
+        self._host = self._device = None
+        self._capacity = 0
+
+
+class _Slot:
+    def __init__(self, session: Session, driver: Any, device: int) -> None:
+        self.key: object = None
+        self._driver, self._device = driver, device
+        self._inputs = [_Buffer(driver, binding) for binding in session.engine.inputs]
+        self._outputs = [_Buffer(driver, binding) for binding in session.engine.outputs]
+        with _on(driver, device):
+            self._context = session.new_context()
+            try:
+                self._stream = driver.Stream(_NON_BLOCKING)
+            except BaseException:
+                self._context.close()
+                raise
+
+    def run(self, arrays: list[np.ndarray], shapes: Shapes) -> dict[str, np.ndarray]:
+        every_shape = shapes + self._context.reshape(shapes)
+        addresses = [buffer.resize(shape) for buffer, shape in zip(self._inputs + self._outputs, every_shape)]
+        for buffer, array in zip(self._inputs, arrays):
+            np.copyto(buffer.array(), array, casting="equiv")
+            buffer.upload(self._stream)
+        self._context.launch(addresses, self._stream.handle)
+        for buffer in self._outputs:
+            buffer.download(self._stream)
+        self._stream.synchronize()
+        return {buffer.name: buffer.array().copy() for buffer in self._outputs}
+
+    def finished(self) -> bool:
+        return True  # `run` waits for the stream.
+
+    def close(self) -> None:
+        with _on(self._driver, self._device):
+            # After a fault on the GPU this raises, and the error that the caller has in hand says more.
+            with contextlib.suppress(self._driver.Error):
+                self._stream.synchronize()
+            self._context.close()
+            for buffer in self._inputs + self._outputs:
+                buffer.free()
+            self._stream = None

@@ -1,0 +1,216 @@
+"""Running engines on torch tensors. Every use of `torch.cuda` at run time is here."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import cuda
+
+from .. import gpu
+from ..engine import Engine
+from ..errors import DeviceError, InputError
+from .pool import MAX_CONTEXTS, Pool, check_limit
+from .session import Session, Shapes
+
+_DEVICE_TYPE = "cuda"
+#: What TensorRT demands of an address. torch's allocator gives more, but a view may start anywhere.
+_ALIGNMENT = 256
+
+
+def usable(engine: Engine) -> bool:
+    """Whether torch's current GPU can run this engine."""
+    return why_unusable(engine) is None
+
+
+def why_unusable(engine: Engine) -> str | None:
+    """Why torch's current GPU cannot run this engine, with the cure. None if it can."""
+    if not cuda.is_available():
+        return _why_no_cuda()
+    return gpu.why_not(engine.backend, engine.targets, gpu.current(cuda.current_device()))
+
+
+def to_device(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor on the current GPU."""
+    return tensor.to(_DEVICE_TYPE)
+
+
+def device_of(inputs: Mapping[str, torch.Tensor]) -> torch.device:
+    """The GPU that all the inputs are on. With no inputs, the current one."""
+    device = None
+    for tensor in inputs.values():
+        if device is None:
+            device = tensor.device
+        elif tensor.device != device:
+            break
+    else:
+        if device is not None and device.type == _DEVICE_TYPE:
+            return device
+    if not cuda.is_available():
+        raise DeviceError(f"{_why_no_cuda()} To compute the same network on the CPU, call m.simulate(...).")
+    if not inputs:
+        return torch.empty(0, device=_DEVICE_TYPE).device
+    places = ", ".join(f"{name!r} is on {tensor.device}" for name, tensor in inputs.items())
+    raise InputError(
+        f"All inputs must be on one GPU, but {places}. Move them with .cuda(), "
+        "or call m.simulate(...) to compute on the CPU."
+    )
+
+
+def _why_no_cuda() -> str:
+    found = gpu.current()
+    if found is None:
+        return gpu.why_none()
+    return (
+        f"torch {torch.__version__} cannot use this GPU ({found.name}). Install a build of torch for "
+        f"CUDA {found.cuda[0]}.{found.cuda[1]} or older, or use converter.runtime, which needs no torch."
+    )
+
+
+class TorchEngine:
+    """An engine as a function of tensors. Any number of threads and streams may call it."""
+
+    def __init__(
+        self, engine: Engine, *, cuda_graphs: bool = False, max_contexts: int = MAX_CONTEXTS
+    ) -> None:
+        self.engine = engine
+        self._cuda_graphs = cuda_graphs
+        self._max_contexts = check_limit(max_contexts)
+        self._names = [binding.name for binding in engine.inputs]
+        self._pools: dict[torch.device, Pool[_Slot]] = {}
+
+    def __call__(self, inputs: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+        """Queue the engine on the current stream. The inputs' dtypes and device must have been checked."""
+        index = device.index or 0
+        if cuda.current_device() != index:
+            with cuda.device(index):
+                return self(inputs, device)
+        if cuda.is_current_stream_capturing():
+            raise DeviceError(
+                "An engine cannot run inside torch.cuda.graph, as later calls would share the captured "
+                "context's memory. Use cuda_graphs=True instead."
+            )
+        pool = self._pools.get(device) or self._open(device)
+        tensors = [inputs[name] for name in self._names]
+        shapes = tuple([tensor.shape for tensor in tensors])
+        stream = cuda.current_stream(index)
+        key = (stream.cuda_stream, shapes) if self._cuda_graphs else stream.cuda_stream
+        slot = pool.take(key)
+        try:
+            slot.key = key
+            outputs = slot.run(tensors, shapes, stream)
+        except BaseException:
+            pool.discard(slot)
+            raise
+        pool.give(slot)
+        return outputs
+
+    def close(self) -> None:
+        """Wait for calls under way, and free the GPU's memory. A later call loads the engine again."""
+        for pool in list(self._pools.values()):
+            pool.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy shares no contexts with the original."""
+        make = functools.partial(TorchEngine, cuda_graphs=self._cuda_graphs, max_contexts=self._max_contexts)
+        return make, (self.engine,)
+
+    def _open(self, device: torch.device) -> Pool[_Slot]:
+        session = Session(self.engine, device.index or 0, self._cuda_graphs)
+
+        def unload() -> None:
+            with _on(device):
+                session.unload()
+
+        pool = Pool(lambda: _Slot(session, device), unload, self._max_contexts)
+        if self._pools.setdefault(device, pool) is pool:
+            pool.clear_after(self)
+        return self._pools[device]
+
+
+@contextlib.contextmanager
+def _on(device: torch.device) -> Iterator[None]:
+    with cuda.device(device.index or 0):
+        # torch binds a thread to the GPU only on its first CUDA call, and TensorRT needs it bound.
+        with contextlib.suppress(RuntimeError):
+            cuda.current_stream().query()
+        yield
+
+
+class _Slot:
+    def __init__(self, session: Session, device: torch.device) -> None:
+        self.key: object = None
+        self._device = device
+        self._outputs = [(binding.name, getattr(torch, binding.dtype)) for binding in session.engine.outputs]
+        self._graphs = session.cuda_graphs
+        #: With CUDA graphs, which replay fixed addresses: the inputs' shapes, and a buffer for every tensor.
+        self._fixed: tuple[Shapes | None, list[torch.Tensor]] = (None, [])
+        self._caller: tuple[int, int] | None = None
+        with _on(device):
+            self._done = cuda.Event()
+            # An empty tensor's address is null, which TensorRT refuses.
+            self._spare = torch.empty(1, device=device)
+            try:
+                self._context = session.new_context()
+            except DeviceError:
+                # TensorRT allocates from CUDA, which cannot hand out what torch's allocator has cached.
+                cuda.empty_cache()
+                self._context = session.new_context()
+
+    def run(self, tensors: list[torch.Tensor], shapes: Shapes, stream: Any) -> dict[str, torch.Tensor]:
+        handle = stream.cuda_stream
+        caller = (handle, get_ident())
+        if caller != self._caller:
+            # The last call may still be using the activation memory. This also binds a new thread to the GPU.
+            stream.wait_event(self._done)
+            self._caller = caller
+        output_shapes = self._context.reshape(shapes)
+        outputs = {
+            name: torch.empty(shape, dtype=dtype, device=self._device)
+            for (name, dtype), shape in zip(self._outputs, output_shapes)
+        }
+        try:
+            if self._graphs:
+                self._replay(tensors, shapes, list(outputs.values()), handle)
+            else:
+                for index, tensor in enumerate(tensors):
+                    if not tensor.is_contiguous() or tensor.data_ptr() % _ALIGNMENT or tensor.is_neg():
+                        tensors[index] = tensor.detach().clone(memory_format=torch.contiguous_format)
+                tensors += outputs.values()
+                self._context.launch(
+                    [tensor.data_ptr() or self._spare.data_ptr() for tensor in tensors], handle
+                )
+        finally:
+            self._done.record(stream)
+        return outputs
+
+    def _replay(
+        self, inputs: list[torch.Tensor], shapes: Shapes, outputs: list[torch.Tensor], stream: int
+    ) -> None:
+        if shapes != self._fixed[0]:
+            # torch reuses freed memory on the stream that made it, which may not be the last to use it.
+            self._done.synchronize()
+            with torch.inference_mode(False):  # or later calls outside that mode could not write them
+                buffers = [torch.empty(t.shape, dtype=t.dtype, device=self._device) for t in inputs + outputs]
+            self._fixed = (shapes, buffers)
+        buffers = self._fixed[1]
+        for buffer, tensor in zip(buffers, inputs):
+            buffer.copy_(tensor.detach())
+        self._context.launch([buffer.data_ptr() or self._spare.data_ptr() for buffer in buffers], stream)
+        for tensor, buffer in zip(outputs, buffers[len(inputs) :]):
+            tensor.copy_(buffer)
+
+    def finished(self) -> bool:
+        return self._done.query()
+
+    def close(self) -> None:
+        with _on(self._device):
+            # After a fault on the GPU this raises, and the error that the caller has in hand says more.
+            with contextlib.suppress(RuntimeError):
+                self._done.synchronize()
+            self._context.close()
+            self._fixed = (None, [])

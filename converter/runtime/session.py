@@ -1,0 +1,230 @@
+"""Every call into TensorRT's runtime. The caller makes the GPU current and owns the buffers."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _trt, gpu
+from ..engine import Engine
+from ..errors import DeviceError, FormatError
+from .graphs import GraphLauncher
+from .kernels import KernelCache
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class _Reported(threading.local):
+    """The first error that TensorRT reported in this thread since it was last read."""
+
+    message: str | None = None
+
+
+_reported = _Reported()
+
+
+@functools.cache
+def _listeners(trt: Any) -> tuple[Any, Any]:
+    """A quiet logger and an error recorder. They are kept for good, as TensorRT does not own them."""
+
+    class Recorder(trt.IErrorRecorder):
+        def report_error(self, code: Any, description: str) -> bool:
+            _reported.message = _reported.message or description
+            return False  # not fatal
+
+        def get_num_errors(self) -> int:  # The bindings call this name, though they document `num_errors`.
+            return 0
+
+        def has_overflowed(self) -> bool:
+            return False
+
+        def clear(self) -> None:
+            pass
+
+    return trt.Logger(trt.Logger.INTERNAL_ERROR), Recorder()
+
+
+def _failure(what: str, cure: str) -> DeviceError:
+    message, _reported.message = _reported.message, None
+    return DeviceError(f"{what}{f' ({message.strip()})' if message else ''}. {cure}")
+
+
+class Session:
+    """One engine on one GPU. It is deserialized when the first context is made."""
+
+    def __init__(self, engine: Engine, device: int, cuda_graphs: bool) -> None:
+        found = gpu.current(device)
+        if reason := gpu.why_not(engine.backend, engine.targets, found):
+            raise DeviceError(reason)
+        assert found is not None
+        self.engine = engine
+        self._gpu = found
+        self._backend = _trt.backend(engine.backend)
+        # Streaming weights makes a launch synchronous, which cannot be captured.
+        self.cuda_graphs = cuda_graphs and engine.weight_budget is None
+        self._lock = threading.Lock()
+        self._loaded: Any = None
+        self._kernels: KernelCache | None = None
+
+    def new_context(self) -> Context:
+        trt = self._backend.trt
+        with self._lock:
+            _reported.message = None
+            if self._loaded is None:
+                self._loaded = self._deserialize()
+            config = None
+            if self._backend.compiles_at_run_time:
+                config = self._loaded.create_runtime_config()
+                self._kernels = self._kernels or KernelCache(config, self.engine, self._gpu)
+                config.set_runtime_cache(self._kernels.cache)
+                if self.cuda_graphs:
+                    config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+                context = self._loaded.create_execution_context(config)
+            else:
+                context = self._loaded.create_execution_context()
+        if context is None:
+            raise _failure(
+                "TensorRT could not create an execution context",
+                f"It needs {self.engine.activation_bytes:,} bytes on the GPU: free some memory, "
+                "or convert with a memory_budget.",
+            )
+        launcher = GraphLauncher(capture=config is None) if self.cuda_graphs else None
+        return Context(self.engine, context, config, launcher, self._kernels)
+
+    def unload(self) -> None:
+        """Free the engine. Its contexts must be closed first."""
+        with self._lock:
+            if self._kernels:
+                self._kernels.close()
+            self._kernels = self._loaded = None
+
+    def _deserialize(self) -> Any:
+        trt = self._backend.trt
+        logger, recorder = _listeners(trt)
+        runtime = trt.Runtime(logger)  # The bindings keep it alive for as long as the engine.
+        runtime.error_recorder = recorder  # Engines and contexts inherit it.
+        loaded = runtime.deserialize_cuda_engine(self.engine.plan)
+        if loaded is None:
+            raise _failure(
+                f"TensorRT {self._backend.version} could not load the engine on {self._gpu.name}",
+                f"It needs {self.engine.weight_bytes:,} free bytes, and the operating system, TensorRT "
+                f"version ({self.engine.version}) and GPU it was built for. Convert the model here.",
+            )
+        self._check_bindings(loaded)
+        if self.engine.weight_budget is not None:
+            # The property drops TensorRT's verdict, so it is read back. It cannot be set once contexts exist.
+            budget = min(self.engine.weight_budget, loaded.streamable_weights_size)
+            loaded.weight_streaming_budget_v2 = budget
+            if loaded.weight_streaming_budget_v2 != budget:
+                raise _failure(
+                    f"TensorRT could not keep {budget:,} bytes of weights on the GPU",
+                    "Free some GPU memory, or convert with a smaller budget for weights.",
+                )
+        return loaded
+
+    def _check_bindings(self, loaded: Any) -> None:
+        """Buffers are sized from our description, so a plan that differs would write out of bounds."""
+        names = [loaded.get_tensor_name(index) for index in range(loaded.num_io_tensors)]
+        actual = {name: loaded.get_tensor_dtype(name) for name in names}
+        bindings = self.engine.inputs + self.engine.outputs
+        if actual != {b.name: b.dtype in _trt.DTYPES and self._backend.dtype(b.dtype) for b in bindings}:
+            found = ", ".join(f"{name}: {dtype.name}" for name, dtype in actual.items())
+            raise FormatError(
+                f"The plan's tensors ({found}) are not those that model.json describes. Save the model again."
+            )
+        for name in names:
+            if loaded.get_tensor_location(name) != self._backend.trt.TensorLocation.DEVICE:
+                raise DeviceError(
+                    f"The engine wants {name!r} in host memory, as its values decide a shape. "
+                    "Pass it to the conversion as a constant, with Input(value=...)."
+                )
+
+
+class Context:
+    """An execution context, for one call at a time."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        context: Any,
+        config: Any,
+        graphs: GraphLauncher | None,
+        kernels: KernelCache | None,
+    ) -> None:
+        self._context = context
+        self._config = config  # The context uses it without keeping it alive.
+        self._graphs = graphs
+        self._unsaved = kernels
+        self._inputs = [binding.name for binding in engine.inputs]
+        self._outputs = [binding.name for binding in engine.outputs]
+        self._names = self._inputs + self._outputs
+        self._shapes: Shapes | None = None
+        self._output_shapes: Shapes = ()
+        self._addresses: Sequence[int] = ()
+
+    def reshape(self, shapes: Shapes) -> Shapes:
+        """Set the inputs' shapes, and get the outputs'."""
+        if shapes != self._shapes:
+            self._shapes = _reported.message = None
+            if self._graphs:
+                self._graphs.reset()
+            self._output_shapes = self._infer(shapes)
+            self._shapes = shapes
+        return self._output_shapes
+
+    def launch(self, addresses: Sequence[int], stream: int) -> None:
+        """Queue the engine on a stream. `addresses` are the inputs', then the outputs'; none may be null."""
+        if addresses != self._addresses:
+            if self._graphs:
+                self._graphs.reset()
+            bind = self._context.set_tensor_address
+            for name, address in zip(self._names, addresses):
+                if not bind(name, address):
+                    raise _failure(
+                        f"TensorRT refused the memory for {name!r}", "It must be on the engine's GPU."
+                    )
+            self._addresses = addresses
+        if self._graphs:
+            queued = self._graphs.launch(self._enqueue, stream)
+        else:
+            queued = self._context.execute_async_v3(stream)
+        if not queued:
+            raise _failure(
+                "TensorRT could not run the engine", "Check the GPU's free memory with `nvidia-smi`."
+            )
+        if self._unsaved:
+            # The first launch compiles most kernels, and a server may be killed before it closes.
+            self._unsaved.save()
+            self._unsaved = None
+
+    def close(self) -> None:
+        """Free the context. The GPU must be done with it."""
+        if self._graphs:
+            self._graphs.close()
+        self._context = None
+        self._config = self._graphs = self._unsaved = None
+
+    def _enqueue(self, stream: int) -> bool:
+        return self._context.execute_async_v3(stream)
+
+    def _infer(self, shapes: Shapes) -> Shapes:
+        cure = "Use sizes that the model accepts, within the range it was converted for."
+        for name, shape in zip(self._inputs, shapes):
+            if not self._context.set_input_shape(name, tuple(shape)):
+                raise _failure(f"TensorRT refused the shape {tuple(shape)} for {name!r}", cure)
+        try:
+            self._context.infer_shapes()
+            outputs = tuple(tuple(self._context.get_tensor_shape(name)) for name in self._outputs)
+        except (RuntimeError, ValueError):
+            raise _failure(
+                f"The engine is not valid for the shapes {list(map(tuple, shapes))}", cure
+            ) from None
+        for name, shape in zip(self._outputs, outputs):
+            if -1 in shape:
+                raise DeviceError(
+                    f"The shape of {name!r} depends on the data, which this runtime cannot allocate for. "
+                    "Leave that operator in PyTorch, with fallback=True."
+                )
+        return outputs
