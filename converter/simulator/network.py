@@ -61,6 +61,8 @@ class Network:
     inputs: list[Wire]
     outputs: list[Wire]
     layers: list[Layer] = field(repr=False)
+    #: For each dimension name, the (input name, axis) pairs that must be equally long.
+    named_axes: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
 
 
 def topological(nodes: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:

@@ -101,7 +101,16 @@ def read(network: Any, trt: Any, memory: Iterable[torch.Tensor] = ()) -> Network
         wires = layer.sources[:1] if layer.kind == "RECURRENCE" else layer.sources
         return [makers[wire] for wire in wires if wire in makers]
 
-    return Network(inputs, outputs, topological(layers, needs))
+    return Network(inputs, outputs, topological(layers, needs), _named_axes(network))
+
+
+def _named_axes(network: Any) -> dict[str, list[tuple[str, int]]]:
+    groups: dict[str, list[tuple[str, int]]] = {}
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        for axis in range(len(tensor.shape)):
+            if name := tensor.get_dimension_name(axis):
+                groups.setdefault(name, []).append((tensor.name, axis))
+    return groups
 
 
 class _Reader:

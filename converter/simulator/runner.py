@@ -61,6 +61,11 @@ def _bind(network: Network, inputs: Mapping[str, torch.Tensor]) -> Values:
                 f"Input {wire.name!r} must have shape {wire.shape}, not {tuple(value.shape)}."
             )
         values[wire] = value.detach().to("cpu", dtypes.held(wire.dtype))
+    for label, axes in network.named_axes.items():
+        sizes = {f"axis {axis} of {name!r}": inputs[name].shape[axis] for name, axis in axes}
+        if len(set(sizes.values())) > 1:
+            found = ", ".join(f"{where} is {size}" for where, size in sizes.items())
+            raise SimulationError(f"The axes named {label!r} must be equally long, but {found}.")
     return values
 
 

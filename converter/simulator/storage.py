@@ -44,14 +44,14 @@ def dumps(network: Network) -> bytes:
         for layer in network.layers
     ]
     graph = {"inputs": numbers(network.inputs), "outputs": numbers(network.outputs), "layers": layers}
-    text = json.dumps(graph | {"wires": [[wire.name, wire.dtype, wire.shape] for wire in wires]})
+    described = [[wire.name, wire.dtype, wire.shape] for wire in wires]
+    text = json.dumps(graph | {"wires": described, "named_axes": network.named_axes})
     metadata = {"format": _FORMAT, "version": str(_VERSION), "network": text, "sha256": _digest(text, arrays)}
     return safetensors.numpy.save(arrays, metadata)
 
 
 def loads(data: bytes) -> Network:
     try:
-        arrays = safetensors.numpy.load(data)
         # The library gives metadata only for a file. The header follows its own 8-byte length.
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
         if metadata.get("format") != _FORMAT:
@@ -61,6 +61,7 @@ def loads(data: bytes) -> Network:
                 f"The saved network has format version {metadata['version']}, and this release reads up "
                 f"to {_VERSION}. Upgrade it: pip install --upgrade trt-converter"
             )
+        arrays = safetensors.numpy.load(data)
         if metadata["sha256"] != _digest(metadata["network"], arrays):
             raise ValueError("its checksum is wrong")
         return _network(json.loads(metadata["network"]), arrays)
@@ -93,4 +94,5 @@ def _network(graph: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Network
         links = {"inputs": connect(fields["inputs"]), "outputs": connect(fields["outputs"])}
         return Layer(**(fields | links | {"weights": weights}))
 
-    return Network(connect(graph["inputs"]), connect(graph["outputs"]), [layer(f) for f in graph["layers"]])
+    layers = [layer(fields) for fields in graph["layers"]]
+    return Network(connect(graph["inputs"]), connect(graph["outputs"]), layers, graph["named_axes"])

@@ -61,7 +61,9 @@ def shuffle(layer: Layer, x: Tensor, dims: Tensor | None = None) -> Tensor:
 
 
 @moves("SQUEEZE")
-def squeeze(layer: Layer, x: Tensor, axes: Tensor) -> Tensor:
+def squeeze(layer: Layer, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    if axes is None:  # Only the C++ API can leave them out, and NVIDIA's parser does.
+        return x.squeeze()
     chosen = axes.flatten().tolist()
     require(all(x.shape[axis] == 1 for axis in chosen), f"axes {chosen} of {tuple(x.shape)} are not all 1.")
     return x.squeeze(chosen)

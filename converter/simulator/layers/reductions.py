@@ -36,8 +36,18 @@ def reduce(layer: Layer, x: Tensor) -> Tensor:
         sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         x = torch.full(sizes, -math.inf if op == "MAX" else math.inf)  # Integer types saturate.
     else:
-        x = {"MAX": torch.amax, "MIN": torch.amin}[op](x, axes, keepdim=True)
+        x = _extreme(x, axes, op == "MAX")
     return x if layer["keep_dims"] else x.squeeze(axes)
+
+
+def _extreme(x: Tensor, axes: list[int], largest: bool) -> Tensor:
+    """Like the elementwise MAX and MIN, this skips NaN unless there is nothing else."""
+    pick = torch.amax if largest else torch.amin
+    result = pick(x, axes, keepdim=True)
+    if not result.isnan().any():
+        return result
+    result = pick(x.masked_fill(x.isnan(), -math.inf if largest else math.inf), axes, keepdim=True)
+    return result.masked_fill(x.isnan().all(axes, keepdim=True), math.nan)
 
 
 @computes("CUMULATIVE")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -17,15 +18,20 @@ from .kernel import along, computes, require, setting
 def resize(layer: Layer, x: Tensor, dims: Tensor | None = None) -> Tensor:
     sizes = setting(layer, "shape", dims)
     if sizes is None:
-        sizes = [math.floor(np.float32(size) * np.float32(s)) for size, s in zip(x.shape, layer["scales"])]
+        spans = [
+            Fraction(float(np.float32(size) * np.float32(s))) for size, s in zip(x.shape, layer["scales"])
+        ]
+        sizes = [math.floor(span) for span in spans]
+    else:
+        spans = [Fraction(size) for size in sizes]
     require(len(sizes) == x.ndim and min(sizes) >= 0, f"it cannot resize {tuple(x.shape)} to {sizes}.")
     if 0 in sizes:
         return x.new_empty(sizes)
     require(x.numel(), f"it cannot resize an empty tensor to {sizes}.")
     for axis in reversed(range(x.ndim)):
-        if sizes[axis] == x.shape[axis]:
+        if spans[axis] == x.shape[axis]:
             continue
-        numerator, denominator = _origins(layer, x.shape[axis], sizes[axis])
+        numerator, denominator = _origins(layer, x.shape[axis], spans[axis])
         if layer["resize_mode"] == "NEAREST":
             index = _round(numerator, denominator, layer["nearest_rounding"])
             x = x.index_select(axis, index.clamp(0, x.shape[axis] - 1))
@@ -34,16 +40,20 @@ def resize(layer: Layer, x: Tensor, dims: Tensor | None = None) -> Tensor:
     return x
 
 
-def _origins(layer: Layer, old: int, new: int) -> tuple[Tensor, int]:
-    """Where each output pixel lies in the input, as a fraction, so that ties round exactly."""
+def _origins(layer: Layer, old: int, span: Fraction) -> tuple[Tensor, int]:
+    """Where each output pixel lies in the input, as a fraction, so that ties round exactly.
+
+    `span` is the output's length before it is rounded down, which only a scale makes fractional.
+    """
+    new = math.floor(span)
     index = torch.arange(new)
     if new == 1 and layer["selector_for_single_pixel"] == "UPPER":
         return index, 1
     if layer["coordinate_transformation"] == "ALIGN_CORNERS":
         return index * (old - 1), max(new - 1, 1)
     if layer["coordinate_transformation"] == "ASYMMETRIC":
-        return index * old, new
-    return (2 * index + 1) * old - new, 2 * new
+        return index * old * span.denominator, span.numerator
+    return (2 * index + 1) * old * span.denominator - span.numerator, 2 * span.numerator
 
 
 def _round(numerator: Tensor, denominator: int, mode: str) -> Tensor:
