@@ -46,6 +46,7 @@ class Memory:
 
     def weights(self, given: Any) -> Weights:
         """Take what a layer's weights attribute returned: a NumPy array or a `trt.Weights`."""
+        address: int | None
         if isinstance(given, np.ndarray):
             dtype, address = given.dtype.name, given.ctypes.data
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -117,8 +118,8 @@ class _Reader:
     def __init__(self, trt: Any, memory: Memory) -> None:
         self._trt = trt
         self._memory = memory
-        # Names need not be unique, but the bindings give one Python object for each C++ object
-        # as long as that Python object lives. These keys keep them alive.
+        # The bindings give one Python object for each C++ object as long as that Python object
+        # lives. These keys keep them alive.
         self._wires: dict[Any, Wire] = {}
         self._regions: dict[Any, int] = {}
 
@@ -126,11 +127,11 @@ class _Reader:
         if tensor not in self._wires:
             shape = _attribute(tensor, "shape")
             dims = None if shape is None else tuple(shape)
-            self._wires[tensor] = Wire(tensor.name, dtypes.NAMES[tensor.dtype.name], dims)
+            self._wires[tensor] = Wire(tensor.name, dtypes.NAMES[_name(tensor.dtype)], dims)
         return self._wires[tensor]
 
     def layer(self, native: Any) -> Layer:
-        kind = self._trt.ILayer.type.__get__(native).name  # Activations and pools hide `.type`.
+        kind = _name(self._trt.ILayer.type.__get__(native))  # Activations and pools hide `.type`.
         tensors = (native.get_input(i) for i in range(native.num_inputs))
         inputs = [None if tensor is None else self.wire(tensor) for tensor in tensors]
         outputs = [self.wire(native.get_output(i)) for i in range(native.num_outputs)]
@@ -172,14 +173,20 @@ def _attention(attention: Any) -> dict[str, Any]:
     return attributes
 
 
+@functools.lru_cache(maxsize=None, typed=True)
+def _name(member: Any) -> str:
+    """The bindings search an enumeration for a member's name each time."""
+    return member.name
+
+
 def _attribute(owner: Any, name: str) -> Any:
     """An attribute as JSON data. None if it is unset, or newer than this release of TensorRT."""
     try:
         value = getattr(owner, name)
         if value is None or isinstance(value, (int, float, str)):
             return value
-        if hasattr(value, "name"):
-            return value.name
+        if hasattr(type(value), "name"):
+            return _name(value)
         # Indexing, because iterating ends in a C++ exception, which costs more than all the rest.
         return [value[i] for i in range(len(value))]
     except (AttributeError, ValueError, RuntimeError):  # Unset dimensions have a length of -1, or raise.

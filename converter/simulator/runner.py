@@ -97,6 +97,8 @@ def _layer(layer: Layer, values: Values) -> Values:
         )
     except (SimulationError, RuntimeError, IndexError, ValueError) as error:  # torch checks shapes too.
         raise _error(layer, error) from error
+    except (KeyError, TypeError) as error:  # A mode or an input that a later TensorRT added.
+        raise _error(layer, f"the simulator does not know this form of the layer ({error!r}).") from error
     return _outputs(layer, *(results if isinstance(results, tuple) else (results,)))
 
 

@@ -87,7 +87,8 @@ class _Scheduler:
             region.inside = self._downstream(region, region.layers(*_ENTRIES))
 
     def _downstream(self, region: Region, entries: list[Layer]) -> set[Layer]:
-        own, found, pending = set(region.boundary), set(), list(entries)
+        own, pending = set(region.boundary), list(entries)
+        found: set[Layer] = set()
         while pending:
             layer = pending.pop()
             reached = [user for wire in layer.outputs for user in self._users[wire]]

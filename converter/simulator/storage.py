@@ -91,8 +91,10 @@ def _network(graph: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Network
 
     def layer(fields: dict[str, Any]) -> Layer:
         weights = {role: fetch(*entry) for role, entry in fields["weights"].items()}
-        links = {"inputs": connect(fields["inputs"]), "outputs": connect(fields["outputs"])}
-        return Layer(**(fields | links | {"weights": weights}))
+        inputs, outputs = connect(fields["inputs"]), connect(fields["outputs"])
+        return Layer(
+            fields["kind"], fields["name"], inputs, outputs, fields["attributes"], weights, fields["region"]
+        )
 
     layers = [layer(fields) for fields in graph["layers"]]
     return Network(connect(graph["inputs"]), connect(graph["outputs"]), layers, graph["named_axes"])

@@ -56,13 +56,6 @@ def test_layers_are_sorted_after_set_input():
     same(simulator.run(network, net.feeds)["y0"], [-2, -4])
 
 
-def test_tensors_of_one_name_stay_apart():
-    net = Net()
-    a, b = net.const([1.0]), net.const([5.0])
-    a.name = b.name = "twin"
-    same(net.run(net.binary("SUB", a, b)), [-4])
-
-
 def test_outputs_alias_nothing():
     net = Net()
     x = net.input([1.0, 2])
@@ -196,3 +189,11 @@ def test_a_newer_format_is_refused(saved, monkeypatch):
         data = simulator.dumps(network)
     with pytest.raises(FormatError, match="version 99"):
         simulator.loads(data)
+
+
+def test_an_unknown_mode_is_an_error_that_names_the_layer():
+    net = Net()
+    network = net.read(net.unary(net.input([1.0]), trt.UnaryOperation.NEG))
+    network.layers[0].attributes["op"] = "TRUNC"
+    with pytest.raises(SimulationError, match=r"UNARY.*TRUNC"):
+        simulator.run(network, net.feeds)

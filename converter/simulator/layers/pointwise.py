@@ -38,8 +38,12 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "LESS": torch.lt,
 }
 
-# The other unary operations have torch's names.
-_UNARY = {"RECIP": "reciprocal", "NOT": "logical_not"}
+_NAMED_ALIKE = (
+    "exp log sqrt abs neg sin cos tan sinh cosh asin acos atan asinh acosh atanh ceil floor erf sign "
+    "round isinf isnan"
+)
+_UNARY = {name.upper(): getattr(torch, name) for name in _NAMED_ALIKE.split()}
+_UNARY |= {"RECIP": torch.reciprocal, "NOT": torch.logical_not}
 
 _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "RELU": lambda x, a, b: x.relu(),
@@ -67,7 +71,7 @@ def elementwise(layer: Layer, x: Tensor, y: Tensor) -> Tensor:
 
 @computes("UNARY")
 def unary(layer: Layer, x: Tensor) -> Tensor:
-    return getattr(torch, _UNARY.get(layer["op"], layer["op"].lower()))(x)
+    return _UNARY[layer["op"]](x)
 
 
 @computes("ACTIVATION")

@@ -22,7 +22,7 @@ def _only_axis(layer: Layer, x: Tensor) -> int:
 @computes("REDUCE")
 def reduce(layer: Layer, x: Tensor) -> Tensor:
     axes, op = axes_of(layer["axes"], x.ndim), layer["op"]
-    if not axes:
+    if not axes or op == "NONE":
         return x
     count = math.prod(x.shape[axis] for axis in axes)
     if op == "PROD":
