@@ -23,6 +23,7 @@ setup(
         f"tensorrt-rtx>=1.7; {HAS_RTX}",
     ],
     extras_require={
+        "pycuda": ["pycuda>=2024.1"],
         "vision": ["torchvision"],
         "test": [
             "expecttest",

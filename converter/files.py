@@ -45,16 +45,20 @@ def sync(folder: Path) -> None:
         os.fsync(descriptor)
 
 
+def size(path: Path) -> int:
+    """The bytes in a file, or in the files of a folder."""
+    return sum(part.stat().st_size for part in (path.iterdir() if path.is_dir() else [path]))
+
+
 def trim(entries: Iterable[Path], max_bytes: int) -> None:
     """Delete the least recently touched files, or folders of files, until the rest fit."""
     found = []
     for entry in entries:
         with contextlib.suppress(OSError):  # Another process may be trimming too.
-            parts = list(entry.iterdir()) if entry.is_dir() else [entry]
-            found.append((entry.stat().st_mtime_ns, sum(part.stat().st_size for part in parts), entry))
+            found.append((entry.stat().st_mtime_ns, size(entry), entry))
     total = 0
-    for _, size, entry in sorted(found, reverse=True):
-        total += size
+    for _, taken, entry in sorted(found, reverse=True):
+        total += taken
         if total > max_bytes:
             remove(entry)
 

@@ -76,6 +76,7 @@ def encode(program: Program, simulation: Sequence[bytes] | None) -> dict[str, by
         "axes": {name: asdict(span) for name, span in program.axes.items()},
         "guards": [asdict(guard) for guard in program.guards],
         "writes": program.writes,
+        "independent": program.independent,
         "steps": steps,
         "calling": program.calling,
         "report": program.report,
@@ -175,8 +176,9 @@ class Manifest:
             if all(name != binding.name for binding in inputs):
                 raise writes[name].damaged("is not an input")
         guards = root["guards"].each(lambda field: _guard(field, used))
+        independent = root["independent"].each(lambda field: field.among(axes, "a dynamic axis"))
         calling, report = root["calling"].value, root["report"].value
-        return Program(inputs, outputs, steps, axes, guards, writes.value, calling, report)
+        return Program(inputs, outputs, steps, axes, guards, writes.value, calling, report, independent)
 
     def simulation(self) -> list[bytes] | None:
         steps = self._root["steps"].each(lambda field: field)

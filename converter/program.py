@@ -39,6 +39,8 @@ class Program:
     calling: Any = None
     #: The conversion's report, as JSON data (see `report.py`).
     report: Any = None
+    #: The dynamic axes along which no row affects another, so a server may join requests (see `rows.py`).
+    independent: tuple[str, ...] = ()
 
     @property
     def engines(self) -> tuple[Engine, ...]:

@@ -167,7 +167,9 @@ class _Slot:
         every_shape = shapes + self._context.reshape(shapes)
         addresses = [buffer.resize(shape) for buffer, shape in zip(self._inputs + self._outputs, every_shape)]
         for buffer, array in zip(self._inputs, arrays):
-            np.copyto(buffer.array(), array, casting="equiv")
+            np.copyto(
+                buffer.array(), array, casting="unsafe"
+            )  # The model may take a dtype that TensorRT lacks.
             buffer.upload(self._stream)
         self._context.launch(addresses, self._stream.handle)
         for buffer in self._outputs:

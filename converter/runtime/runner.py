@@ -48,6 +48,7 @@ class Runner:
         self.outputs: tuple[Binding, ...] = program.outputs
         self._program = program
         self._dtypes = {binding.name: numpy_dtype(binding) for binding in program.inputs}
+        self._output_dtypes = {binding.name: numpy_dtype(binding) for binding in program.outputs}
         self._closed = False
         self._engines: list[NumpyEngine] = []
         try:
@@ -69,9 +70,12 @@ class Runner:
         finally:
             if self._closed:  # by another thread, perhaps before this call loaded the engine again
                 self.close()
+        outputs = {
+            name: values[name].astype(dtype, copy=False) for name, dtype in self._output_dtypes.items()
+        }
         for name, output in self._program.writes.items():
-            np.copyto(inputs[name], values[output])
-        return {binding.name: values[binding.name] for binding in self.outputs}
+            np.copyto(inputs[name], outputs[output])
+        return outputs
 
     def close(self) -> None:
         """Wait for calls under way, and free the memory on the GPU and the pinned memory."""

@@ -1,0 +1,79 @@
+"""The engine cache: saved models in one folder, by key."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import files, store
+from .errors import ConversionWarning, FormatError, InputError
+from .files import PathLike
+from .program import Program
+
+MAX_BYTES = 10 << 30
+
+# Only what has these names is ever deleted, as the folder may hold other things.
+_ENTRIES = "[0-9a-f]" * 64 + ".engine"
+_TRANSIENT = ".engine-"
+_ABANDONED_SECONDS = 24 * 3600
+
+
+class Cache:
+    """Any number of processes may share a folder. Beyond `max_bytes`, the entries used longest ago go."""
+
+    def __init__(self, folder: PathLike, max_bytes: int = MAX_BYTES) -> None:
+        if type(max_bytes) is not int or max_bytes <= 0:
+            raise InputError(f"A cache's size must be a positive number of bytes, not {max_bytes!r}.")
+        if not isinstance(folder, (str, os.PathLike)) or folder == "":
+            raise InputError(f"The cache must be the path of a folder, not {folder!r}.")
+        self.folder = Path(folder).expanduser()
+        self.max_bytes = max_bytes
+        if os.path.isfile(self.folder):
+            raise InputError(f"The cache {self.folder} is a file. Give a folder.")
+
+    def get(self, key: str) -> tuple[Program, list[bytes] | None] | None:
+        """The program and simulation that were put under a key. A damaged entry is dropped, and is a miss."""
+        entry = self._entry(key)
+        if not os.path.lexists(entry):
+            return None
+        try:
+            with store.opened(entry) as saved:
+                found = saved.program(), saved.simulation()
+        except FormatError:
+            self.drop(key)
+            return None
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            os.utime(entry)
+        return found
+
+    def put(self, key: str, program: Program, simulation: Sequence[bytes] | None) -> None:
+        """Keep a program. Failing to is only a warning, as the conversion itself has succeeded."""
+        entry, draft = self._entry(key), files.unique(self.folder, _TRANSIENT)
+        try:
+            store.save(program, draft, simulation=simulation)
+            if (size := files.size(draft)) > self.max_bytes:
+                raise InputError(f"It takes {size:,} bytes, and the whole cache may take {self.max_bytes:,}.")
+            with files.locked(self.folder):
+                self.drop(key)
+                files.trim(self.folder.glob(_ENTRIES), self.max_bytes - size)
+                os.rename(draft, entry)
+        except (InputError, OSError) as error:
+            if not os.path.exists(entry):  # or another process has just put the same
+                warnings.warn(f"The engine was not cached. {error}", ConversionWarning, stacklevel=2)
+        finally:
+            files.remove(draft)
+        with contextlib.suppress(OSError):
+            for leftover in self.folder.glob(f"{_TRANSIENT}*"):
+                if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
+                    files.remove(leftover)
+
+    def drop(self, key: str) -> None:
+        files.remove(self._entry(key))
+
+    def _entry(self, key: str) -> Path:
+        return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()}.engine"

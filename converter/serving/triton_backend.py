@@ -1,0 +1,73 @@
+"""The model that Triton's Python backend runs. Only the server can import this."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from .. import runtime
+from ..errors import ConversionError, InputError
+
+Arrays = dict[str, np.ndarray]
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        config = json.loads(args["model_config"])
+        self._batching = config.get("max_batch_size", 0) > 0
+        graphs = config.get("parameters", {}).get("cuda_graphs", {}).get("string_value", "")
+        self._model = runtime.load(
+            Path(args["model_repository"], args["model_version"]),
+            device=int(args["model_instance_device_id"]),
+            cuda_graphs=graphs.lower() in ("true", "yes", "1"),
+            max_contexts=1,  # Triton gives an instance one batch at a time.
+        )
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        """One response for each request, in order. A request that fails does not fail the others."""
+        calls = [self._read(request) for request in requests]
+        if self._batching and len(calls) > 1:
+            try:
+                return [self._respond(outputs) for outputs in self._run_together(calls)]
+            except ConversionError:
+                pass  # Find out which of them is at fault.
+        return [self._run_alone(call) for call in calls]
+
+    def finalize(self) -> None:
+        self._model.close()
+
+    def _read(self, request: Any) -> Arrays:
+        arrays = {}
+        for binding in self._model.inputs:
+            array = triton.get_input_tensor_by_name(request, binding.name).as_numpy()
+            # A scalar travels with the shape [1]. The memory is the server's, and the model may write to it.
+            arrays[binding.name] = np.require(array if binding.shape else array.reshape(()), requirements="W")
+        return arrays
+
+    def _run_together(self, calls: list[Arrays]) -> list[Arrays]:
+        # Triton batches only requests whose other axes agree, and only up to the engine's largest batch.
+        outputs = self._model.run({name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
+        ends = np.cumsum([len(next(iter(call.values()))) for call in calls])
+        parts = {name: np.split(array, ends[:-1]) for name, array in outputs.items()}
+        return [{name: parts[name][index] for name in parts} for index in range(len(calls))]
+
+    def _run_alone(self, call: Arrays) -> Any:
+        try:
+            return self._respond(self._model.run(call))
+        except ConversionError as error:
+            code = (
+                triton.TritonError.INVALID_ARG
+                if isinstance(error, InputError)
+                else triton.TritonError.INTERNAL
+            )
+            return triton.InferenceResponse(error=triton.TritonError(str(error), code))
+
+    @staticmethod
+    def _respond(outputs: Arrays) -> Any:
+        return triton.InferenceResponse(
+            [triton.Tensor(name, np.atleast_1d(a)) for name, a in outputs.items()]
+        )
