@@ -94,6 +94,7 @@ class Memory:
         self.bytes = spare[start : start + size]
         self.address, self.size, self.on_device = self.bytes.ctypes.data, size, on_device
         self.index = device.current
+        self.copied = (None, 0)  # the place in time of the last copy to or from it
         device.track(self)
 
 

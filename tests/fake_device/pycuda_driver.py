@@ -86,7 +86,7 @@ class Driver:
             on_host, on_device = (reference().bytes[at : at + size] for reference, at in ends)
             np.copyto(*((on_device, on_host) if upload else (on_host, on_device)))
 
-        stream.inner.submit(copy)
+        memory.copied = stream.inner.submit(copy)
 
 
 class _Gpu:

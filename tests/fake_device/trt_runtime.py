@@ -256,6 +256,8 @@ def _launch(reference, fake, shapes, addresses, stream):
     tracked = [fake.memory_at(addresses[name], sizes[name]) for name in sizes] if fake.thread.contexts else []
     if any(memory.index != engine._index for memory in tracked):
         fake.fault("memory is on another GPU than the engine")
+    if not all(stream.follows(memory.copied) for memory in tracked):
+        fake.fault("the engine may run before a copy on another stream has finished")
     references = [weakref.ref(memory) for memory in tracked]
 
     def tensor_at(wire, shape, dtype):

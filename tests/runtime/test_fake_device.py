@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from converter import _trt
-from tests.fake_device import Fault, torch_cuda, trt_runtime
+from tests.fake_device import Fault, pycuda_driver, torch_cuda, trt_runtime
 
 from . import programs
 
@@ -59,6 +59,17 @@ def test_torch_has_every_method_with_the_same_parameters(fake, real):
         if callable(getattr(fake, name)):
             ours = parameters(getattr(fake, name))
             assert ours == parameters(getattr(real, name))[: len(ours)], name
+
+
+def test_pycuda_has_every_member():
+    real = pytest.importorskip("pycuda.driver", exc_type=ImportError)
+    for fake, original in [
+        (pycuda_driver.Driver, real),
+        (pycuda_driver._Gpu, real.Device),
+        (pycuda_driver._Context, real.Context),
+        (pycuda_driver._Stream, real.Stream),
+    ]:
+        assert set(public(fake)) <= set(dir(original))
 
 
 class Raw:

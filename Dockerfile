@@ -1,0 +1,27 @@
+# Standard TensorRT, pycuda and this package. By default it runs the benchmarks:
+#
+#     docker build --tag trt-converter .
+#     docker run --gpus all --volume "$PWD/results:/results" trt-converter
+#
+# pycuda compiles against the CUDA toolkit, hence the `devel` image.
+ARG BASE=nvidia/cuda:13.3.0-devel-ubuntu24.04
+FROM ${BASE}
+
+COPY docker/system.sh docker/install.sh /opt/docker/
+RUN bash /opt/docker/system.sh
+
+# These take longest, so they come before the source and a change to it does not repeat them.
+ARG TENSORRT="tensorrt-cu13>=10.13,<12"
+RUN bash /opt/docker/install.sh /opt/venv "${TENSORRT}" pycuda torch torchvision
+
+# The benchmarks and their models are in the checkout, not in the package.
+WORKDIR /opt/trt-converter
+COPY . .
+RUN bash /opt/docker/install.sh /opt/venv ".[pycuda,test]"
+
+# Caches go under /tmp, so that the image also works with `--user`.
+ENV PATH=/opt/venv/bin:${PATH} \
+    PYTHONUNBUFFERED=1 \
+    HOME=/tmp \
+    USER=trt-converter
+CMD ["python", "-m", "benchmarks", "--output", "/results"]

@@ -1,0 +1,87 @@
+"""`to-trt inspect`: what a saved model takes, gives and needs. It needs no GPU, TensorRT or torch."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from typing import Any
+
+from .. import store
+from ..program import Program
+
+
+def register(subparsers: Any) -> None:
+    summary = "show a saved model's inputs, outputs, memory, and the TensorRT and GPUs it needs"
+    parser = subparsers.add_parser("inspect", help=summary, description=f"Check the files, and {summary}.")
+    parser.add_argument("folder", metavar="DIR", help="a folder written by `to-trt convert` or `save`")
+    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    program = store.load(args.folder)
+    facts = _facts(program)
+    print(json.dumps(facts, indent=2) if args.json else _text(program, facts))
+    return 0
+
+
+def _facts(program: Program) -> dict[str, Any]:
+    from .. import _trt
+
+    engines = program.engines
+    return {
+        "inputs": [dataclasses.asdict(binding) for binding in program.inputs],
+        "outputs": [dataclasses.asdict(binding) for binding in program.outputs],
+        "axes": {name: dataclasses.asdict(span) for name, span in program.axes.items()},
+        "conditions": [dataclasses.asdict(guard) for guard in program.guards],
+        "writes": program.writes,
+        "independent_axes": program.independent,
+        "precision": program.report.get("precision") if isinstance(program.report, dict) else None,
+        "engines": len(engines),
+        "pytorch_pieces": len(program.steps) - len(engines),
+        "layers": sum(engine.layers for engine in engines),
+        "plan_bytes": sum(len(engine.plan) for engine in engines),
+        "weight_bytes": sum(engine.weight_bytes for engine in engines),
+        "streams_weights": any(engine.weight_budget is not None for engine in engines),
+        "activation_bytes": sum(engine.activation_bytes for engine in engines),
+        "requires": sorted({f"{_trt.package(engine.backend)}=={engine.version}" for engine in engines}),
+        "targets": sorted({target for engine in engines for target in engine.targets}),
+    }
+
+
+def _text(program: Program, facts: dict[str, Any]) -> str:
+    width = max((len(binding.name) for binding in program.inputs + program.outputs), default=0)
+
+    def tensors(bindings: Any) -> list[str]:
+        return [f"{b.name:{width}}  {b.dtype:8}  ({', '.join(map(str, b.shape))})" for b in bindings]
+
+    steps = f"{facts['engines']}, with {facts['layers']} layers in {_size(facts['plan_bytes'])}"
+    rows = {
+        "Inputs": tensors(program.inputs),
+        "Outputs": tensors(program.outputs),
+        "Axes": [
+            f"{name}: {span.min} to {span.max}, tuned for {span.opt}"
+            + "; its rows are independent" * (name in program.independent)
+            for name, span in program.axes.items()
+        ],
+        "Conditions": [f"{guard.condition}  ({guard.source})" for guard in program.guards],
+        "In place": [f"{name} becomes {output}" for name, output in program.writes.items()],
+        "Precision": [str(facts["precision"] or "not recorded")],
+        "Engines": [steps],
+        "In PyTorch": [f"{facts['pytorch_pieces']} of the steps, so it needs torch"]
+        * bool(facts["pytorch_pieces"]),
+        "Weights": [_size(facts["weight_bytes"]) + ", streamed from the host" * facts["streams_weights"]],
+        "Activations": [f"{_size(facts['activation_bytes'])} for each call that runs at the same time"],
+        "TensorRT": facts["requires"],
+        "GPUs": [", ".join(facts["targets"]) or "those that TensorRT-RTX supports, from sm80 up"],
+    }
+    lines = [
+        f"{'' if i else label:13}{line}" for label, texts in rows.items() for i, line in enumerate(texts)
+    ]
+    return "\n".join(lines)
+
+
+def _size(count: int) -> str:
+    unit = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**unit:.1f} {'KMG'[unit - 1]}iB" if unit else f"{count} B"
