@@ -5,6 +5,7 @@ Needs torchvision, timm and transformers. `ZOO[name]()` gives a Case.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -75,7 +76,7 @@ def _block(a, b):
 
 def sr_chain():
     widths = (3, *[64] * 9, 3)
-    layers = [m for a, b in zip(widths, widths[1:]) for m in (nn.Conv2d(a, b, 3, padding=1), nn.ReLU())]
+    layers = [m for a, b in itertools.pairwise(widths) for m in (nn.Conv2d(a, b, 3, padding=1), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 

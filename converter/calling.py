@@ -1,0 +1,295 @@
+"""How a model is called: from `input_shape` to named input tensors, and between those and Python calls."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import keyword
+import math
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import structure
+from ._trt import DTYPES
+from .errors import InputError
+from .sizes import Range
+from .spec import UNSET, Input, is_size
+from .structure import Tree
+
+_Parameter = inspect.Parameter
+_POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
+_LITERALS = (type(None), bool, int, float, str)
+#: Inputs that TensorRT has no type for are carried in a wider or narrower one (see `lowering`).
+_INPUT_DTYPES = {*DTYPES, "float64", "int16"} - {"int4", "float8_e4m3fn"}
+
+
+@dataclass
+class Calling:
+    """The model's signature, with the layout of the arguments it was converted for and of its result."""
+
+    #: The parameters that can be passed by position, in order; `*args` appear as `args_0`, `args_1`.
+    parameters: list[str]
+    #: How many of `parameters` were passed by position.
+    positional: int
+    arguments: dict[str, Tree]
+    #: The defaults that are plain literals.
+    defaults: dict[str, Any]
+    result: Tree = field(default_factory=dict)
+
+    def tensors(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The tensors of a call by name. The call must have the layout and literals that were converted."""
+        given = dict(zip(self.parameters, args))
+        given.update(kwargs)
+        if len(given) != len(args) + len(kwargs):
+            raise InputError(f"Too many arguments, or one given twice: the model takes {self._spelled()}.")
+        tensors: dict[str, Any] = {}
+        for name, tree in self.arguments.items():
+            value = given.pop(name, self.defaults.get(name, UNSET))
+            if value is UNSET or (value is None and tree["kind"] == "tensor"):
+                raise InputError(f"The argument {name!r} is missing: the model takes {self._spelled()}.")
+            structure.match(tree, value, tensors, (name,))
+        for name, value in given.items():
+            if not isinstance(value, _LITERALS) or value != self.defaults.get(name, UNSET):
+                raise InputError(
+                    f"The model was converted without the argument {name!r}: it takes {self._spelled()}. "
+                    "Convert again with that argument in input_shape."
+                )
+        return tensors
+
+    def call(self, function: Callable[..., Any], tensors: Mapping[str, Any]) -> Any:
+        """Call `function` as the model is called, with these tensors."""
+        given = {name: structure.build(tree, tensors) for name, tree in self.arguments.items()}
+        args = [given.pop(name) for name in self.parameters[: self.positional]]
+        return function(*args, **given)
+
+    def signature(self) -> inspect.Signature:
+        """The converted arguments, as far as Python can spell them."""
+        last = max((i + 1 for i, name in enumerate(self.parameters) if name in self.arguments), default=0)
+        kinds = dict.fromkeys(self.parameters[:last], _Parameter.POSITIONAL_OR_KEYWORD)
+        kinds |= {n: _Parameter.KEYWORD_ONLY for n in self.arguments if n not in kinds and n.isidentifier()}
+        return inspect.Signature([_Parameter(name, kind) for name, kind in kinds.items()])
+
+    def _spelled(self) -> str:
+        return f"({', '.join(self.arguments)})"
+
+
+@dataclass
+class Inputs:
+    """`input_shape`, read against a model's signature."""
+
+    calling: Calling
+    #: Every tensor by name, with its torch dtype and a name for each dynamic axis.
+    tensors: dict[str, Input]
+    axes: dict[str, Range]
+
+    def sizes(self, which: str) -> dict[str, int]:
+        """Each dynamic axis at its "min", "opt" or "max"."""
+        return {name: getattr(extent, which) for name, extent in self.axes.items()}
+
+    def shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+        return {
+            name: tuple(sizes[spec.axes[i]] if i in spec.axes else size for i, size in enumerate(spec.opt))
+            for name, spec in self.tensors.items()
+        }
+
+    def examples(self, sizes: Mapping[str, int], seed: int = 0) -> dict[str, torch.Tensor]:
+        """Fresh CPU tensors: the user's examples, cropped or repeated to these sizes, else random values."""
+        generator = torch.Generator().manual_seed(seed)
+        return {
+            name: _example(self.tensors[name], shape, generator) for name, shape in self.shapes(sizes).items()
+        }
+
+
+def _example(spec: Input, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    if spec.example is not None:
+        tensor = spec.example.detach().to("cpu", spec.dtype, copy=True)
+        for axis, size in enumerate(shape):
+            if size != tensor.shape[axis]:
+                tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+        return tensor.contiguous()
+    if spec.dtype.is_floating_point:
+        return torch.randn(shape, generator=generator).to(spec.dtype)
+    # Without an example, 0 and 1 are the only values sure to be valid as indices and as a mask.
+    return torch.randint(256 if spec.dtype == torch.uint8 else 2, shape, generator=generator).to(spec.dtype)
+
+
+def read_inputs(model: torch.nn.Module, input_shape: Any) -> Inputs:
+    """Read `input_shape` as the arguments of `model`."""
+    if not isinstance(model, torch.nn.Module):
+        hint = "Create an instance of it" if isinstance(model, type) else "Wrap a function in a module"
+        if isinstance(model, Mapping):
+            hint = "If it is a state dict, create the model and call load_state_dict"
+        raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}. {hint}.")
+    floats = (t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
+    try:
+        signature = inspect.signature(model.forward)
+    except ValueError:
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    return bind(signature, input_shape, next(floats, torch.float32))
+
+
+def bind(signature: inspect.Signature, input_shape: Any, float_dtype: torch.dtype) -> Inputs:
+    """Read `input_shape` as the arguments of a function, whose float inputs default to `float_dtype`."""
+    args, kwargs = split_arguments(input_shape)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(
+            f"input_shape gives {len(args) + len(kwargs)} input(s), which does not fit the model's "
+            f"forward({', '.join(signature.parameters)}): {error}. Give one shape or tensor per argument, "
+            "as a list or a dict."
+        ) from None
+    parameters = [p.name for p in signature.parameters.values() if p.kind in _POSITIONAL]
+    rest = next((p.name for p in signature.parameters.values() if p.kind == p.VAR_POSITIONAL), "")
+    parameters += [f"{rest}_{i}" for i in range(len(args) - len(parameters))]
+    defaults = {p.name: p.default for p in signature.parameters.values() if isinstance(p.default, _LITERALS)}
+
+    tensors: dict[str, Input] = {}
+
+    def name_leaf(value: Any, path: structure.Path) -> str | None:
+        spec = _as_input(value)
+        if spec is None:
+            return None
+        if spec.name in tensors:
+            raise InputError(f"Two inputs are named {spec.name!r}. Give each a name of its own.")
+        name = spec.name or unique("_".join(map(str, path)), tensors)
+        tensors[name] = _typed(name, spec, float_dtype)
+        return name
+
+    def describe(value: Any, name: str) -> Tree:
+        return structure.describe(_unwrap_values(value), name_leaf, (name,))
+
+    arguments = {
+        name: describe(value, name) for name, value in {**dict(zip(parameters, args)), **kwargs}.items()
+    }
+    return Inputs(Calling(parameters, len(args), arguments, defaults), tensors, _name_axes(tensors))
+
+
+def split_arguments(input_shape: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and keyword arguments that `input_shape` spells."""
+    if _is_shape(input_shape) or isinstance(input_shape, (torch.Tensor, np.ndarray, Input)):
+        return (input_shape,), {}
+    if isinstance(input_shape, Mapping):
+        return (), dict(input_shape)
+    if isinstance(input_shape, (tuple, list)):
+        if (
+            len(input_shape) > 2
+            and sum(map(is_size, input_shape)) >= len(input_shape) - 1
+            and all(isinstance(size, (*_LITERALS, np.generic)) for size in input_shape)
+        ):
+            Input(input_shape)  # meant as a shape, such as (None, 3, 224, 224): this says what is wrong
+        return tuple(input_shape), {}
+    raise InputError(
+        f"input_shape cannot be {input_shape!r}. Give a shape such as (1, 3, 224, 224), a tensor, an Input, "
+        "or a list or dict of these."
+    )
+
+
+class _Literal(tuple[Any, ...]):
+    """A tuple given as `Input(value=...)`, so not a shape."""
+
+
+class _LiteralList(list[Any]):
+    """A list given as `Input(value=...)`, so not a shape."""
+
+
+def _unwrap_values(value: Any, literal: bool = False) -> Any:
+    if isinstance(value, Input) and value.value is not UNSET:
+        return _unwrap_values(value.value, literal=True)
+    if type(value) is dict:
+        return {key: _unwrap_values(item, literal) for key, item in value.items()}
+    if type(value) in (tuple, list, torch.Size):
+        kind = (_LiteralList if isinstance(value, list) else _Literal) if literal else type(value)
+        return kind([_unwrap_values(item, literal) for item in value])
+    return value
+
+
+def _is_shape(value: Any) -> bool:
+    if isinstance(value, torch.Size):
+        return True
+    return type(value) in (tuple, list) and len(value) > 0 and all(map(is_size, value))
+
+
+def _as_input(value: Any) -> Input | None:
+    if isinstance(value, np.ndarray):
+        value = torch.tensor(value)
+    if isinstance(value, torch.Tensor):
+        return Input(example=value)
+    if _is_shape(value):
+        return Input(value)
+    return value if isinstance(value, Input) else None
+
+
+def _typed(name: str, spec: Input, float_dtype: torch.dtype) -> Input:
+    spec = copy.copy(spec)
+    if spec.dtype is None:
+        spec.dtype = float_dtype if spec.example is None else spec.example.dtype
+    spelled = dtype_name(getattr(spec.dtype, "__name__", spec.dtype))
+    spec.dtype = getattr(
+        torch, {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}.get(spelled, spelled), None
+    )
+    if dtype_name(spec.dtype) not in _INPUT_DTYPES:
+        raise InputError(
+            f"The input {name!r} has dtype {spelled}, which TensorRT lacks. "
+            f"Use one of: {', '.join(sorted(_INPUT_DTYPES))}."
+        )
+    if spec.example is not None and (spec.example.layout != torch.strided or spec.example.is_meta):
+        raise InputError(
+            f"The example for {name!r} must be a dense tensor with values. Give its shape instead."
+        )
+    size = math.prod(spec.max) * spec.dtype.itemsize
+    if size > _host_memory():
+        raise InputError(
+            f"The input {name!r} of shape {spec.max} is too large to allocate: it takes {size / 2**30:,.0f} GiB, "
+            f"and this machine has {_host_memory() / 2**30:,.0f} GiB. Use a smaller shape."
+        )
+    return spec
+
+
+def _host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**40
+
+
+def _name_axes(tensors: dict[str, Input]) -> dict[str, Range]:
+    """Give every dynamic axis a name that can stand in an expression, and drop the names of fixed ones."""
+    axes: dict[str, Range] = {}
+    given: dict[str, tuple[str, Range]] = {}
+    reserved = {label for spec in tensors.values() for label in spec.axes.values()}
+    for name, spec in tensors.items():
+        labels, spec.axes = spec.axes, {}
+        for axis, sizes in enumerate(zip(spec.min, spec.opt, spec.max)):
+            extent = Range(*sizes)
+            label = labels.get(axis) or unique(f"{name}_{axis}", reserved)
+            symbol, first = given.setdefault(label, (unique(_identifier(label), {*axes, *tensors}), extent))
+            if (first.min, first.max) != (extent.min, extent.max):
+                raise InputError(
+                    f"The axis {label!r} is {first.min}..{first.max} in one input and {extent.min}..{extent.max} "
+                    f"in {name!r}. Axes of one name are equal, so give them one range."
+                )
+            if extent.min != extent.max:
+                axes[symbol], spec.axes[axis] = first, symbol
+    return axes
+
+
+def _identifier(text: str) -> str:
+    text = re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
+    return f"{text}_" if keyword.iskeyword(text) else text
+
+
+def unique(name: str, taken: Collection[str]) -> str:
+    """`name`, or the first of `name_1`, `name_2`... that is free."""
+    found, count = name, 0
+    while found in taken:
+        count += 1
+        found = f"{name}_{count}"
+    return found
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")

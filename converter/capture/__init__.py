@@ -1,0 +1,216 @@
+"""From a module to a graph of plain ATen operators and real weights, in one trace on the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import operator
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.export import Dim
+from torch.export.graph_signature import InputKind
+
+from .. import structure
+from ..calling import Inputs, dtype_name, read_inputs, unique
+from ..engine import Binding
+from ..errors import CaptureError, ConversionError
+from ..graph import SYMBOLIC, any_size, attribute, origin, val
+from ..passes.canonical import canonicalize
+from ..passes.functionalize import functionalize
+from ..passes.subgraphs import splice
+from .copying import private_copy
+from .failures import explain
+from .guards import Guards
+from .state import check_stateless, restoring
+from .watch import ORIGINALS, Retrace, Watch
+
+_PREFIX = "model."
+
+
+@dataclass
+class Capture:
+    #: Takes the input tensors in the order of `inputs.tensors`, and returns those named in `outputs`.
+    graph: fx.GraphModule
+    #: The user's model in eval mode on the CPU, as the reference.
+    model: nn.Module
+    inputs: Inputs
+    outputs: list[str]
+    #: Inputs that the model writes in place: input name -> the output that holds its new contents.
+    writes: dict[str, str]
+    guards: Guards
+
+    def input_bindings(self) -> tuple[Binding, ...]:
+        return tuple(
+            Binding(name, dtype_name(spec.dtype), tuple(spec.axes.get(i, n) for i, n in enumerate(spec.opt)))
+            for name, spec in self.inputs.tensors.items()
+        )
+
+
+def capture(model: nn.Module, input_shape: Any) -> Capture:
+    """Trace `model`, which is left as it is."""
+    inputs = read_inputs(getattr(model, "_orig_mod", model), input_shape)
+    model = private_copy(model, warn=True)
+    flat = _Flat(private_copy(model), inputs)
+    # A dynamic axis is traced at a size of 2 or more: PyTorch takes 1 as fixed.
+    shapes = inputs.shapes({name: max(size, 2) for name, size in inputs.sizes("opt").items()})
+    examples = tuple(torch.empty(shapes[name], dtype=spec.dtype) for name, spec in inputs.tensors.items())
+    dynamic = tuple(dict.fromkeys(spec.axes, Dim.AUTO) for spec in inputs.tensors.values())
+    try:
+        with _quietly(), any_size(), torch.inference_mode(False), torch.no_grad():
+            exported = torch.export.export(
+                flat, examples, dynamic_shapes=(dynamic,) if inputs.axes else None, strict=False
+            )
+    except ConversionError:
+        raise
+    except Exception as error:
+        raise explain(error, flat.model, inputs) from None
+    flat.found.guards.check_still_dynamic()
+    module, written = _normalize(_unlift(exported))
+    if flat.found.changed:
+        check_stateless(model, inputs, flat.found.changed)
+    outputs, names = flat.found.outputs, list(inputs.tensors)
+    writes = {names[i]: unique(f"{names[i]}_written", {*names, *outputs}) for i in written}
+    if not outputs:
+        raise CaptureError("The model returns no tensor, so there is nothing to convert.")
+    return Capture(module, model, inputs, [*outputs, *writes.values()], writes, flat.found.guards)
+
+
+@dataclass
+class _Findings:
+    inputs: Inputs
+    guards: Guards
+    outputs: list[str] = dataclasses.field(default_factory=list)
+    changed: list[str] = dataclasses.field(default_factory=list)
+
+
+class _Flat(nn.Module):
+    """The model with tensors in and tensors out, so that export needs to know none of the user's classes."""
+
+    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
+        super().__init__()
+        self.model = model
+        self.found = _Findings(inputs, Guards(inputs.axes))
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        inputs, watch = self.found.inputs, Watch(self.found.guards)
+        self._declare_axes(tensors)
+        model: Any = self.model
+        if isinstance(model, fx.GraphModule) and any("origin" in node.meta for node in model.graph.nodes):
+            model = Retrace(model, watch).call
+        with restoring(self.model, self.found.changed), watch:
+            result = inputs.calling.call(model, dict(zip(inputs.tensors, tensors)))
+        outputs: dict[str, torch.Tensor] = {}
+
+        def name_leaf(value: Any, path: structure.Path) -> str | None:
+            if isinstance(value, SYMBOLIC):
+                dtype = {torch.SymInt: torch.int64, torch.SymBool: torch.bool}.get(type(value), torch.float32)
+                value = torch.scalar_tensor(value, dtype=dtype)
+            if not isinstance(value, torch.Tensor):
+                return None
+            parts = path if path and isinstance(path[0], str) else ("output", *path)
+            name = unique("_".join(map(str, parts)), {*outputs, *inputs.tensors, *inputs.axes})
+            outputs[name] = value
+            return name
+
+        inputs.calling.result = structure.describe(result, name_leaf)
+        self.found.outputs = list(outputs)
+        return tuple(outputs.values())
+
+    def _declare_axes(self, tensors: tuple[torch.Tensor, ...]) -> None:
+        first: dict[str, torch.SymInt] = {}
+        for tensor, spec in zip(tensors, self.found.inputs.tensors.values()):
+            for axis, name in spec.axes.items():
+                size, extent = tensor.shape[axis], self.found.inputs.axes[name]
+                self.found.guards.bind(name, size)
+                torch._check(size >= extent.min)
+                torch._check(size <= extent.max)
+                torch._check(size == first.setdefault(name, size))
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """PyTorch logs a traceback and prints the partial graph before it raises an error that we explain."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(None):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _unlift(exported: torch.export.ExportedProgram) -> fx.GraphModule:
+    """Export passes weights in as arguments. Make each a `get_attr` under its name in the model."""
+    graph, source = exported.graph, exported.graph_module
+    attributes = {node.target: attribute(node) for node in graph.find_nodes(op="get_attr")}
+    tensors = {**exported.state_dict, **exported.constants}
+    first: dict[int, fx.Node] = {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs):
+        if spec.kind == InputKind.USER_INPUT:
+            continue
+        if not isinstance(tensor := tensors.get(spec.target), torch.Tensor):
+            raise CaptureError(
+                f"The model uses {spec.target!r}, an object that is neither a tensor nor a module."
+            )
+        # Tied weights go by the first of their names, as in `named_parameters`.
+        if (twin := first.setdefault(id(tensor), node)) is not node:
+            node.replace_all_uses_with(twin)
+        name = spec.target.removeprefix(_PREFIX)
+        # Names such as "graph" and "code" are taken in a GraphModule.
+        node.meta["constant"] = name = f"_{name}" if hasattr(source, name.partition(".")[0]) else name
+        attributes[name] = tensor
+    made, copies = fx.Graph(), {}
+    for node in graph.nodes:
+        if "constant" not in node.meta:
+            copies[node] = made.node_copy(node, copies.__getitem__)
+        elif node.users:
+            copies[node] = made.get_attr(node.meta["constant"])
+            copies[node].meta["val"] = node.meta["val"]
+    return fx.GraphModule(attributes, made)
+
+
+def _normalize(module: fx.GraphModule, within: fx.Node | None = None) -> tuple[fx.GraphModule, list[int]]:
+    _inline_modes(module.graph)
+    for node in module.graph.nodes:
+        place = origin(node) if "origin" in node.meta or within is None else origin(within)
+        if not place.module and (stack := node.meta.get("nn_module_stack")) and within is None:
+            place = dataclasses.replace(place, module=f"{[*stack.values()][-1][0]}".partition(_PREFIX)[2])
+        node.meta = {"origin": place, **({"val": node.meta["val"]} if "val" in node.meta else {})}
+        if node.target in ORIGINALS:
+            node.target = ORIGINALS[node.target]
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(branch := attribute(node), fx.GraphModule) and node.users:
+            setattr(module, node.target, _normalize(branch, next(iter(node.users)))[0])
+            node.meta.pop("val", None)
+    graph, written = functionalize(module.graph)
+    canonicalize(graph)
+    return fx.GraphModule(module, graph).eval(), written
+
+
+def _inline_modes(graph: fx.Graph) -> None:
+    """Export wraps `no_grad` and `autocast` blocks in graphs of their own."""
+    for node in list(graph.nodes):
+        kind = getattr(node.target, "__name__", "")
+        if kind not in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
+            continue
+        at = next(i for i, arg in enumerate(node.args) if isinstance(arg, fx.Node))
+        block = attribute(node.args[at]).graph
+        if kind == "wrap_with_autocast" and node.args[0] == "cpu" and node.args[2]:
+            place = next((origin(inner) for inner in block.nodes if inner.op == "call_function"), "")
+            raise CaptureError(f"The model turns on autocast {place}\nRemove it, and choose with precision=.")
+        _inline_modes(block)
+        with graph.inserting_before(node):
+            results = splice(graph, block, node.args[at + 1 :])
+        for user in list(node.users):
+            is_item = user.target is operator.getitem and not isinstance(val(node), torch.Tensor)
+            (user if is_item else node).replace_all_uses_with(results[user.args[1]] if is_item else results)
+            if is_item:
+                graph.erase_node(user)
+        graph.erase_node(node)

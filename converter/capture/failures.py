@@ -1,0 +1,66 @@
+"""Turns a failed trace into an error that names the cause, the user's line and the cure."""
+
+from __future__ import annotations
+
+import dataclasses
+import traceback
+
+import torch
+from torch import nn
+
+from ..calling import Inputs
+from ..errors import CaptureError, ConversionError, InputError
+from ..graph import Origin
+from .copying import private_copy
+from .watch import user_line
+
+_DATA_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
+
+
+def explain(error: Exception, model: nn.Module, inputs: Inputs) -> ConversionError:
+    """The error to raise for `error`, which tracing `model` raised."""
+    place = locate(error, model)
+    if type(error).__name__ in _DATA_DEPENDENT:
+        return CaptureError(
+            f"The model's control flow depends on the values in a tensor {place}\n"
+            "An engine is one fixed graph. Use torch.where or torch.cond for that line, "
+            'or run the model with torch.compile(model, backend="to_trt").'
+        )
+    # Fake tensors word their errors badly. If the inputs are at fault, PyTorch itself says it better.
+    try:
+        run_eagerly(model, inputs, inputs.examples(inputs.sizes("opt")))
+    except InputError as bad_input:
+        return bad_input
+    return CaptureError(
+        f"The model runs in PyTorch, but cannot be traced {place}\n{_summary(error)}\n"
+        "Rewrite that line with torch operators on tensors, or wrap it as a torch.library operator."
+    )
+
+
+def run_eagerly(model: nn.Module, inputs: Inputs, tensors: dict[str, torch.Tensor]) -> object:
+    """What a fresh copy of `model` returns. It may write to `tensors`."""
+    model = private_copy(model)
+    try:
+        with torch.no_grad():
+            return inputs.calling.call(model, tensors)
+    except Exception as error:
+        given = ", ".join(f"{name}: {tuple(t.shape)} {str(t.dtype)[6:]}" for name, t in tensors.items())
+        raise InputError(
+            f"The model fails in PyTorch itself on these inputs ({given}) {locate(error, model)}\n"
+            f"{_summary(error)}\nCheck the rank, sizes and dtype in input_shape. "
+            "Where values matter, give a real tensor, or Input(..., example=tensor)."
+        ) from None
+
+
+def locate(error: BaseException, model: nn.Module) -> Origin:
+    """The innermost module of `model`, and line of the user's, that `error` came through."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    module = next(
+        (paths[id(f.f_locals["self"])] for f, _ in frames if id(f.f_locals.get("self")) in paths), ""
+    )
+    return dataclasses.replace(user_line((f.f_code.co_filename, line) for f, line in frames), module=module)
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: " + str(error).strip().split("\n\n")[0][:600]

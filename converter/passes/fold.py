@@ -1,0 +1,130 @@
+"""Compute at conversion time what does not depend on the inputs."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from ..graph import arguments, attribute, copy_module, emit_constant, finish, is_constant, on_copies, val
+
+aten = torch.ops.aten
+
+#: A result this much larger than what it is made from is cheaper to compute than to store.
+MAX_GROWTH = 2**16
+
+
+def fold(module: fx.GraphModule) -> fx.GraphModule:
+    """Fold constant expressions, then batch norms into the layers before them."""
+    module = copy_module(module)
+    _fold_constants(module.graph)
+    for node in module.graph.find_nodes(op="call_function", target=aten.batch_norm.default):
+        _fold_batch_norm(node)
+    return finish(module)
+
+
+def foldable(op: Any) -> bool:
+    """Whether calling `op` once, now, stands for calling it on every run."""
+    if op is operator.getitem:
+        return True
+    # Other libraries' operators may keep state, or be meant for a rule to see.
+    return (
+        op is not on_copies
+        and getattr(op, "namespace", None) in ("aten", "prims")
+        and torch.Tag.nondeterministic_seeded not in op.tags
+    )
+
+
+def _elements(value: Any) -> Any:
+    return sum(leaf.numel() for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor))
+
+
+def _fold_constants(graph: fx.Graph) -> None:
+    #: For each constant expression, how many stored elements it is made from.
+    stored: dict[fx.Node, int] = {}
+    for node in graph.nodes:
+        if is_constant(node):
+            stored[node] = _elements(val(node))
+        elif foldable(node.target) and all(arg in stored for arg in node.all_input_nodes):
+            leaves = pytree.tree_leaves(val(node))
+            if leaves and all(isinstance(t, torch.Tensor) and isinstance(t.numel(), int) for t in leaves):
+                stored[node] = sum(stored[arg] for arg in node.all_input_nodes)
+
+    # From the outputs back: store each constant that the rest reads, unless that would bloat the engine.
+    kept: set[fx.Node] = set()
+    needed: set[fx.Node] = set()
+    computed: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node not in stored:
+            kept.add(node)
+        elif node.op != "get_attr":
+            if not kept.isdisjoint(node.users):
+                (needed if _worth_storing(node, stored) else kept).add(node)
+            if node in needed or not computed.isdisjoint(node.users):
+                computed.add(node)
+
+    values: dict[fx.Node, Any] = {}
+    for node in [node for node in graph.nodes if node in computed]:
+        args, kwargs = fx.map_arg(
+            (node.args, node.kwargs), lambda n: values[n] if n in values else attribute(n)
+        )
+        with torch.no_grad():
+            values[node] = node.target(*args, **kwargs)
+        computed.remove(node)
+        for arg in node.all_input_nodes:
+            if arg not in needed and not any(user in computed for user in arg.users):
+                values.pop(arg, None)
+    for node in [node for node in graph.nodes if node in needed]:
+        with graph.inserting_before(node):
+            node.replace_all_uses_with(emit_constant(graph, f"folded_{node.name}", values[node].detach()))
+
+
+def _worth_storing(node: fx.Node, stored: dict[fx.Node, int]) -> bool:
+    if not isinstance(val(node), torch.Tensor):
+        return False
+    # A view of a weight that is also used as it is, such as a tied embedding, would be stored twice.
+    shared = (
+        getattr(node.target, "is_view", False) and is_constant(node.args[0]) and len(node.args[0].users) > 1
+    )
+    if shared and _elements(val(node)) >= max(stored[node], MAX_GROWTH):
+        return False
+    return _elements(val(node)) <= stored[node] + MAX_GROWTH
+
+
+def _fold_batch_norm(node: fx.Node) -> None:
+    given = arguments(node)
+    layer, statistics = given["input"], [given[k] for k in ("weight", "bias", "running_mean", "running_var")]
+    is_linear = layer.target is aten.linear.default and val(layer).ndim == 2
+    if (
+        given["training"]
+        or len(layer.users) > 1
+        or not (is_linear or layer.target is aten.convolution.default)
+    ):
+        return
+    own = arguments(layer)
+    if not all(t is None or is_constant(t) for t in (*statistics, own["weight"], own["bias"])):
+        return
+    gamma, beta, mean, variance, bias = (
+        torch.tensor(default, dtype=torch.float64) if t is None else attribute(t).detach().double()
+        for t, default in zip((*statistics, own["bias"]), (1, 0, 0, 1, 0))
+    )
+    scale = gamma * (variance + given["eps"]).rsqrt()
+    weight = attribute(own["weight"]).detach()
+    if own.get("transposed"):  # laid out as (groups × inputs per group, outputs per group, ...)
+        grouped, factor = weight.unflatten(0, (own["groups"], -1)), scale.reshape(own["groups"], 1, -1)
+    else:
+        grouped, factor = weight, scale
+    factor = factor.reshape(*factor.shape, *[1] * (grouped.ndim - factor.ndim))
+    folded = (grouped * factor.to(torch.promote_types(weight.dtype, torch.float32))).reshape(weight.shape)
+    with node.graph.inserting_before(layer):
+        name = f"folded_{own['weight'].target}"
+        own["weight"] = emit_constant(node.graph, name, folded.to(weight.dtype))
+        own["bias"] = emit_constant(
+            node.graph, f"{name}_bias", ((bias - mean) * scale + beta).to(weight.dtype)
+        )
+    layer.args, layer.kwargs = tuple(own.values()), {}
+    node.replace_all_uses_with(layer)
+    node.graph.erase_node(node)
