@@ -9,6 +9,20 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "to_trt": "api",
+    "load": "api",
+    "check": "api",
+    "verify": "api",
+    "Input": "spec",
+    "TRTModule": "module",
+    "trace": "tracing",
+    "Tracer": "tracing",
+    "tensor_of": "graph",
+    "rule": "lowering",
+    "Tensor": "lowering",
+    "Unsupported": "errors",
+    "UnsupportedError": "support",
+    "VerificationError": "errors",
     "ConversionError": "errors",
     "ConversionWarning": "errors",
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,3 +80,23 @@ def backend(name: str) -> Backend:
             "Upgrade it: pip install --upgrade tensorrt"
         )
     return Backend(name, trt)
+
+
+def error_recorder(trt: Any, report: Callable[[str], None]) -> Any:
+    """An `IErrorRecorder` that passes each error on. TensorRT does not own it, so the caller must keep it."""
+
+    class Recorder(trt.IErrorRecorder):
+        def report_error(self, code: Any, description: str) -> bool:
+            report(description)
+            return False  # not fatal
+
+        def get_num_errors(self) -> int:  # The bindings call this name, though they document `num_errors`.
+            return 0
+
+        def has_overflowed(self) -> bool:
+            return False
+
+        def clear(self) -> None:
+            pass
+
+    return Recorder()

@@ -92,6 +92,12 @@ class Inputs:
         """Each dynamic axis at its "min", "opt" or "max"."""
         return {name: getattr(extent, which) for name, extent in self.axes.items()}
 
+    def named_as(self, calling: Mapping[str, Any]) -> Inputs:
+        """These inputs under the names that they have in a saved `Calling`, whose layout they must fit."""
+        other = Calling(**calling)
+        tensors = self.calling.call(lambda *args, **kwargs: other.tensors(args, kwargs), self.tensors)
+        return Inputs(other, tensors, self.axes)
+
     def shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
         return {
             name: tuple(sizes[spec.axes[i]] if i in spec.axes else size for i, size in enumerate(spec.opt))

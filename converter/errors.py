@@ -19,6 +19,10 @@ class Unsupported(ConversionError):
     """Raised by a rule that cannot express its operator exactly for these arguments."""
 
 
+class RuleError(ConversionError):
+    """A rule raised an unexpected error, or gave a result of the wrong shape or dtype."""
+
+
 class BuildError(ConversionError):
     """TensorRT refused the network."""
 

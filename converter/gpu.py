@@ -86,7 +86,7 @@ def why_not(backend_name: str, targets: Sequence[str], gpu: Gpu | None) -> str |
             f"pip install {package}-cu{gpu.cuda[0]}"
         )
     if backend_name == "rtx":
-        supported = _rtx_targets()
+        supported = rtx_targets()
         if gpu.sm not in supported:
             return (
                 f"{this} is not one that TensorRT-RTX supports ({', '.join(supported)}). Install standard "
@@ -116,7 +116,7 @@ def why_none() -> str:
     return f"There is no usable GPU. {found} Check the device index, `nvidia-smi` and CUDA_VISIBLE_DEVICES."
 
 
-def _rtx_targets() -> list[str]:
+def rtx_targets() -> list[str]:
     names = _trt.backend("rtx").trt.ComputeCapability.__members__
     return sorted(
         (name.lower() for name in names if re.fullmatch(r"SM\d+", name)), key=lambda sm: int(sm[2:])

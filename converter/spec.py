@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from .errors import InputError
@@ -133,6 +133,13 @@ class Options:
     target: Any = None
     backend: str = "auto"
     verify: bool = True
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Options:
+        names = [field.name for field in fields(cls)]
+        if unknown := given.keys() - names:
+            raise InputError(f"Unknown option {min(unknown)!r}. The options are: {', '.join(names)}.")
+        return cls(**given)
 
     def __post_init__(self) -> None:
         self.precision = _one_of("precision", self.precision, PRECISIONS)

@@ -38,7 +38,7 @@ _MAX_DEPTH = 32
 
 
 def describe(value: Any, name_leaf: Callable[[Any, Path], str | None], path: Path = ()) -> Tree:
-    """The tree of `value`. `name_leaf(item, path)` names each item that is to be a tensor, else gives None."""
+    """The tree of `value`. `name_leaf(item, path)` names each tensor, and gives None for the rest."""
     if (name := name_leaf(value, path)) is not None:
         return {"kind": "tensor", "name": name}
     if isinstance(value, enum.Enum):

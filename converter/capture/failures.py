@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import traceback
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,7 +30,7 @@ def explain(error: Exception, model: nn.Module, inputs: Inputs) -> ConversionErr
         )
     # Fake tensors word their errors badly. If the inputs are at fault, PyTorch itself says it better.
     try:
-        run_eagerly(model, inputs, inputs.examples(inputs.sizes("opt")))
+        run_eagerly(private_copy(model), inputs, inputs.examples(inputs.sizes("opt")))
     except InputError as bad_input:
         return bad_input
     return CaptureError(
@@ -37,11 +39,10 @@ def explain(error: Exception, model: nn.Module, inputs: Inputs) -> ConversionErr
     )
 
 
-def run_eagerly(model: nn.Module, inputs: Inputs, tensors: dict[str, torch.Tensor]) -> object:
-    """What a fresh copy of `model` returns. It may write to `tensors`."""
-    model = private_copy(model)
+def run_eagerly(model: nn.Module, inputs: Inputs, tensors: dict[str, torch.Tensor], mode: Any = None) -> Any:
+    """What `model` returns, under a dispatch mode if one is given. It may write to `tensors`."""
     try:
-        with torch.no_grad():
+        with torch.no_grad(), mode or contextlib.nullcontext():
             return inputs.calling.call(model, tensors)
     except Exception as error:
         given = ", ".join(f"{name}: {tuple(t.shape)} {str(t.dtype)[6:]}" for name, t in tensors.items())

@@ -1,4 +1,4 @@
-"""The conditions on dynamic sizes that tracing and lowering relied on: proven, tested or kept for run time."""
+"""The conditions on dynamic sizes that a conversion relied on: proven, tested or kept for run time."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Guards:
             self._causes.setdefault(index, place)
 
     def spell(self, size: Any) -> Size:
-        """A size as it is stored: an integer, or an expression over the axes' names ("?" if it has none)."""
+        """A size as it is stored: an integer, or an expression over the axes' names, or else "?"."""
         expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
         return int(expression) if expression.is_number else self._text(expression, top=True) or "?"
 

@@ -113,7 +113,7 @@ def _fold_batch_norm(node: fx.Node) -> None:
     )
     scale = gamma * (variance + given["eps"]).rsqrt()
     weight = attribute(own["weight"]).detach()
-    if own.get("transposed"):  # laid out as (groups × inputs per group, outputs per group, ...)
+    if own.get("transposed"):  # laid out as (groups * inputs per group, outputs per group, ...)
         grouped, factor = weight.unflatten(0, (own["groups"], -1)), scale.reshape(own["groups"], 1, -1)
     else:
         grouped, factor = weight, scale

@@ -25,7 +25,7 @@ def bind_axes(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> dict[s
     key = tuple(shapes.items())
     axes = passed.get(key)
     if axes is None:
-        axes = _bind(program, shapes)
+        axes = check_shapes(program, shapes)
         if len(passed) >= _REMEMBERED:
             passed.clear()
         passed[key] = axes
@@ -47,7 +47,8 @@ def describe(program: Program, binding: Binding) -> str:
     return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
 
 
-def _bind(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+def check_shapes(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """`bind_axes` without its memory, so that the sizes may be symbolic."""
     check_names(program, shapes)
     axes: dict[str, int] = {}
     first_seen: dict[str, str] = {}
@@ -86,7 +87,7 @@ def _bind(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, 
             given = ", ".join(f"{name}={size}" for name, size in axes.items())
             raise InputError(
                 f"The engine is right only where {guard.condition}, and this call has {given}. "
-                f"The condition comes from {guard.source}\n"
+                f"The condition arose {guard.source}\n"
                 "Use sizes that meet it, or convert the model again for these sizes."
             )
     return axes

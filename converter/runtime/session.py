@@ -29,21 +29,10 @@ _reported = _Reported()
 def _listeners(trt: Any) -> tuple[Any, Any]:
     """A quiet logger and an error recorder. They are kept for good, as TensorRT does not own them."""
 
-    class Recorder(trt.IErrorRecorder):
-        def report_error(self, code: Any, description: str) -> bool:
-            _reported.message = _reported.message or description
-            return False  # not fatal
+    def report(description: str) -> None:
+        _reported.message = _reported.message or description
 
-        def get_num_errors(self) -> int:  # The bindings call this name, though they document `num_errors`.
-            return 0
-
-        def has_overflowed(self) -> bool:
-            return False
-
-        def clear(self) -> None:
-            pass
-
-    return trt.Logger(trt.Logger.INTERNAL_ERROR), Recorder()
+    return trt.Logger(trt.Logger.INTERNAL_ERROR), _trt.error_recorder(trt, report)
 
 
 def _failure(what: str, cure: str) -> DeviceError:

@@ -1,0 +1,148 @@
+"""TensorRT's builder: choosing one, hearing its errors, and turning its network into an `Engine`."""
+
+from __future__ import annotations
+
+import functools
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from . import _trt, gpu, progress
+from .engine import Binding, Engine
+from .errors import BuildError, DeviceError, InputError
+from .spec import Options
+
+#: An input's smallest, usual and largest shape.
+Profile = Mapping[str, tuple[Sequence[int], Sequence[int], Sequence[int]]]
+
+
+def choose_backend(options: Options) -> _trt.Backend:
+    """Standard TensorRT where it is installed and has a GPU to build on, else TensorRT-RTX."""
+    here, name = gpu.current(), options.backend
+    if name == "auto":
+        standard = _trt.installed("tensorrt") and not gpu.why_not("tensorrt", options.target, here)
+        name = "tensorrt" if standard or (_trt.installed("tensorrt") and not _trt.installed("rtx")) else "rtx"
+    if not _trt.installed(name) and options.backend == "auto":
+        raise DeviceError(
+            "No TensorRT is installed. Run: pip install tensorrt-rtx (or: pip install tensorrt)"
+        )
+    backend = _trt.backend(name)
+    if name == "tensorrt":
+        if reason := gpu.why_not(name, (), here):
+            raise DeviceError(f"Standard TensorRT builds only on a GPU; backend='rtx' needs none. {reason}")
+    elif here is not None and not options.target and (reason := gpu.why_not(name, (here.sm,), here)):
+        raise DeviceError(f"{reason} To build for another GPU instead, name it with target=.")
+    return backend
+
+
+def choose_targets(options: Options, backend: _trt.Backend) -> tuple[str, ...]:
+    """The GPUs to build for. Empty is TensorRT-RTX's default: SM 80 and later."""
+    here = gpu.current()
+    targets = options.target or ((here.sm,) if here else ())
+    known = gpu.rtx_targets() if backend.name == "rtx" else [here.sm] if here else []
+    for target in targets:
+        if target not in known:
+            raise InputError(
+                f"Unknown target {target!r} for {_trt.package(backend.name)}, which builds for "
+                f"{', '.join(known)} here. For another GPU, convert on it with backend='tensorrt'."
+            )
+    return targets
+
+
+class Builder:
+    """A builder with one empty, strongly typed network."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.backend = choose_backend(options)
+        self.targets = choose_targets(options, self.backend)
+        trt = self.backend.trt
+        self.logger, recorder = _listeners(trt)
+        self.take_errors()
+        #: Tensors whose memory the network's weights point into.
+        self.memory: list[Any] = []
+        self._raw = trt.Builder(self.logger)
+        self._raw.error_recorder = recorder
+        self.network = self._raw.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        self.config = self._raw.create_builder_config()
+        (self.config.set_flag if options.tf32 else self.config.clear_flag)(trt.BuilderFlag.TF32)
+        if self.backend.name == "rtx" and self.targets:
+            self.config.num_compute_capabilities = len(self.targets)
+            for index, target in enumerate(self.targets):
+                self.config.set_compute_capability(getattr(trt.ComputeCapability, target.upper()), index)
+
+    def take_errors(self) -> list[str]:
+        """What TensorRT has objected to since this was last called."""
+        errors, _heard.errors = _heard.errors, []
+        # With no GPU, each real error is followed by one about the missing driver.
+        return [_tidy(error) for error in errors if "catchCudaError" not in error]
+
+    def build(self, inputs: Sequence[Binding], outputs: Sequence[Binding], profile: Profile) -> Engine:
+        """Build the network. `profile` has the inputs with a dynamic shape."""
+        if profile:
+            made = self._raw.create_optimization_profile()
+            for name, shapes in profile.items():
+                made.set_shape(name, *shapes)
+            self.config.add_optimization_profile(made)
+        heard = _heard.lines = []
+        with progress.building(self.backend.trt) as monitor:
+            self.config.progress_monitor = monitor
+            plan = self._raw.build_serialized_network(self.network, self.config)
+        errors = self.take_errors()
+        impossible = [line for line in heard if re.search(r"[Pp]rofile k(MIN|MAX|OPT) values are not", line)]
+        if plan is None or errors or impossible:
+            raise BuildError(
+                f"{_trt.package(self.backend.name)} {self.backend.version} could not build the network for "
+                f"{', '.join(self.targets) or 'SM 80 and later'}: {' '.join((errors or impossible)[:2])}\n"
+                + self._cure()
+            )
+        return Engine(
+            bytes(plan),
+            tuple(inputs),
+            tuple(outputs),
+            self.backend.name,
+            self.backend.version,
+            self.targets,
+            activation_bytes=_figure(heard, "Activation"),
+            weight_bytes=_figure(heard, "Weights"),
+            layers=self.network.num_layers,
+        )
+
+    def _cure(self) -> str:
+        if "sm75" in self.targets and self.backend.name == "rtx" and self.options.precision != "fp16":
+            return "TensorRT-RTX multiplies matrices on sm75 only in fp16: use precision='fp16'."
+        return "Try smaller shapes, or keep the module that it names in PyTorch with fallback=[name]."
+
+
+def _figure(lines: list[str], kind: str) -> int:
+    """The builder logs a line for each GPU it builds for, and none where there is nothing to count."""
+    found = (re.search(rf"Total {kind} Memory:\s*(\d+)", line) for line in lines)
+    return max((int(match[1]) for match in found if match), default=0)
+
+
+def _tidy(error: str) -> str:
+    return re.sub(r"\s+In \w+ at \S+:\d+|^.*?Error Code \d+: ", "", error).strip()[:500]
+
+
+class _Heard(threading.local):
+    """What TensorRT has said in this thread."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.errors: list[str] = []
+
+
+_heard = _Heard()
+
+
+@functools.cache
+def _listeners(trt: Any) -> tuple[Any, Any]:
+    """A logger and an error recorder. They are kept for good, as TensorRT does not own them."""
+
+    class Logger(trt.ILogger):
+        def log(self, severity: Any, message: str) -> None:
+            if severity != trt.ILogger.VERBOSE:
+                _heard.lines.append(message)
+
+    return Logger(), _trt.error_recorder(trt, lambda error: _heard.errors.append(error))

@@ -1,0 +1,74 @@
+"""Progress on a terminal for steps that take long, and Ctrl-C while TensorRT builds."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+#: Quick steps show nothing.
+_DELAY_SECONDS = 2
+
+
+def bar(label: str, iterable: Any = None, **options: Any) -> Any:
+    """A progress bar, which stays hidden unless standard error is a terminal."""
+    return tqdm(iterable, desc=label, delay=_DELAY_SECONDS, leave=False, disable=None, **options)
+
+
+@contextlib.contextmanager
+def step(label: str) -> Iterator[Any]:
+    """Show `label` and the time so far while the block runs."""
+    done = threading.Event()
+    with bar(label, bar_format="{desc}{postfix} [{elapsed}]", miniters=0) as shown:
+
+        def tick() -> None:
+            while not done.wait(0.5):
+                shown.update(0)
+
+        ticker = threading.Thread(target=tick, daemon=True)
+        if not shown.disable:
+            ticker.start()
+        try:
+            yield shown
+        finally:
+            done.set()
+            if not shown.disable:
+                ticker.join()
+
+
+@contextlib.contextmanager
+def building(trt: Any) -> Iterator[Any]:
+    """A monitor for the builder. An exception raised in a callback is lost, so Ctrl-C cancels through it."""
+    interrupted = threading.Event()
+    with step("Building the engine") as shown:
+
+        class Monitor(trt.IProgressMonitor):
+            def __init__(self) -> None:
+                trt.IProgressMonitor.__init__(self)
+                self.steps: dict[str, int] = {}
+
+            def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+                self.steps[phase] = steps
+
+            def step_complete(self, phase: str, done: int) -> bool:
+                shown.set_postfix_str(f"{phase} {done + 1}/{self.steps.get(phase)}", refresh=False)
+                return not interrupted.is_set()
+
+            def phase_finish(self, phase: str) -> None:
+                self.steps.pop(phase, None)
+
+        main = threading.current_thread() is threading.main_thread()
+        catch = main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if catch:
+            signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+        try:
+            yield Monitor()
+        finally:
+            if catch:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupted.is_set():
+        raise KeyboardInterrupt

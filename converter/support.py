@@ -1,0 +1,82 @@
+"""What would not convert, for people and for programs."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import ConversionError
+from .graph import op_name, origin
+from .text import plural, table
+
+
+@dataclass(frozen=True)
+class UnsupportedOp:
+    """An operator at one line of the model."""
+
+    op: str
+    #: The first module that it fails in, and how many calls fail in all.
+    module: str
+    count: int
+    file: str
+    line: int
+    code: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Support:
+    """The result of `check`."""
+
+    unsupported: tuple[UnsupportedOp, ...]
+
+    @classmethod
+    def of(cls, failures: Iterable[Any]) -> Support:
+        groups = collections.defaultdict(list)
+        for failure in failures:
+            if not failure.follows:
+                place = origin(failure.node)
+                groups[op_name(failure.node), place.file, place.line, failure.reason].append(place)
+        return cls(
+            tuple(
+                UnsupportedOp(op, places[0].module, len(places), file, line, places[0].code, reason)
+                for (op, file, line, reason), places in groups.items()
+            )
+        )
+
+    @property
+    def ok(self) -> bool:
+        return not self.unsupported
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, "unsupported": [dataclasses.asdict(op) for op in self.unsupported]}
+
+    def __str__(self) -> str:
+        if self.ok:
+            return "Every operation converts."
+        rows = [
+            (
+                op.op + (f" (×{op.count})" if op.count > 1 else ""),
+                op.module or "(top)",
+                f"{op.file.rpartition('/')[2]}:{op.line}" if op.file else "",
+                op.code,
+            )
+            for op in self.unsupported
+        ]
+        lines = [f"{plural(len(rows), 'operation')} cannot be converted to TensorRT:"]
+        for line, op in zip(table(rows), self.unsupported):
+            lines += [f"  {line}", f"      {op.reason}"]
+        return "\n".join(
+            [*lines, "Pass fallback=True to run them in PyTorch, or write a rule: docs/extending.md"]
+        )
+
+
+class UnsupportedError(ConversionError):
+    """Some operators cannot be converted. `unsupported` lists them as `check` does."""
+
+    def __init__(self, support: Support) -> None:
+        super().__init__(support)
+        self.unsupported = support.unsupported

@@ -1,0 +1,87 @@
+"""Decides whether one output is right, by how far PyTorch itself strays at that precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from .rounding import Format
+
+#: An engine may be this many times as far from the exact result as PyTorch at the same precision.
+MULTIPLE = 4
+_SHAKEN_RUNS = 6
+#: Values from here up may be masks, such as -1e9, and must not set the scale for the rest.
+_MASK = 1e4
+
+#: The output as PyTorch computes it with rounding: plainly for None, else shaken with that seed.
+Rounded = Callable[[int | None], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    #: As `errors` measures it, and how large it may be.
+    error: float
+    limit: float
+    problem: str = ""
+    note: str = ""
+
+
+def errors(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+    """Each element's error, relative to its own size plus the typical size. A wrong integer counts as 1."""
+    if not want.is_floating_point():
+        return (got != want).float()
+    same = (got == want) | (got.isnan() & want.isnan())
+    got, want = got.float(), want.float()
+    size = want.abs().nan_to_num(0, 0, 0)
+    ordinary = size * (size < _MASK)
+    basis = ordinary if ordinary.count_nonzero() * 100 >= size.count_nonzero() else size
+    typical = float(basis.sum(dtype=torch.float64) / basis.count_nonzero().clamp(min=1)) or 1.0
+    return ((got - want).abs() / (size + typical)).nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
+
+
+def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Format) -> Verdict:
+    if got.shape != want.shape:
+        return Verdict(torch.inf, 0, f"has shape {tuple(got.shape)}, and PyTorch's has {tuple(want.shape)}")
+    if got.is_floating_point() != want.is_floating_point():
+        return Verdict(torch.inf, 0, f"has dtype {got.dtype}, and PyTorch's has {want.dtype}")
+    if want.numel() == 0:
+        return Verdict(0, 0)
+
+    def strays(seed: int | None) -> torch.Tensor:
+        other = rounded(seed)
+        return errors(other, want).nan_to_num(posinf=0) if other.shape == want.shape else torch.zeros(1)
+
+    found, is_float = errors(got, want), want.is_floating_point()
+    error, limit = float(found.max()), format.floor if is_float else 0.0
+    if error > limit and is_float:
+        limit = max(limit, MULTIPLE * float(strays(None).max()))
+    if error <= limit:
+        return Verdict(error, limit, note=_weakness(want, limit, format))
+    # A threshold or a tie can fall either way. Accept no more of those than shaking PyTorch brings about.
+    count = int((found > limit).sum())
+    if error < torch.inf and count * 2 <= max(want.numel(), 4):
+        for seed in range(_SHAKEN_RUNS):
+            if int((strays(seed) > MULTIPLE * limit).sum()) >= count:
+                return Verdict(error, limit, note=f"differs in {count} near-ties that rounding decides")
+    return Verdict(error, limit, _describe(got, want, found, count, limit))
+
+
+def _weakness(want: torch.Tensor, limit: float, format: Format) -> str:
+    if want.is_floating_point() and not want.isfinite().any():
+        return "is all NaN or infinite in PyTorch too, so the check says little"
+    if not want.nan_to_num(0, 0, 0).any():
+        return "is all zero in PyTorch too, so the check says little"
+    if want.is_floating_point() and want.isnan().any():
+        return "holds NaN in PyTorch too"
+    if limit > 1:
+        return f"is far off in PyTorch's own {format.name} too, so the check says little"
+    return ""
+
+
+def _describe(got: torch.Tensor, want: torch.Tensor, found: torch.Tensor, count: int, limit: float) -> str:
+    at = tuple(int(i) for i in torch.unravel_index(found.argmax(), found.shape)) if found.ndim else ()
+    worst = f"at {list(at)} it is {got[at].item():.7g}, and PyTorch gives {want[at].item():.7g}"
+    size = f" (error {found.max():.2g}, limit {limit:.2g})" if want.is_floating_point() else ""
+    return f"differs in {count:,} of {want.numel():,} elements{size}: {worst}"

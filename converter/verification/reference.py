@@ -1,0 +1,81 @@
+"""The results that a conversion is held to: the user's model in eager PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from .. import structure
+from ..calling import Inputs
+from ..capture.copying import private_copy
+from ..capture.failures import run_eagerly
+from ..errors import InputError, VerificationError
+from ..program import Program
+from .rounding import Rounding
+
+Tensors = dict[str, torch.Tensor]
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class Reference(Protocol):
+    #: What it is and where it last ran, for the report.
+    label: str
+
+    def __call__(self, tensors: Tensors, rounding: Rounding | None = None) -> Tensors:
+        """The program's outputs by name, on the CPU. Raises `InputError` if the inputs do not suit."""
+
+
+class Eager:
+    def __init__(self, model: nn.Module, inputs: Inputs, program: Program, device: Any = None) -> None:
+        """Runs on `device` for as long as that has room, else on the CPU."""
+        self._model, self._inputs, self._program, self._device = model, inputs, program, device
+        self.label = "PyTorch on the CPU"
+
+    def __call__(self, tensors: Tensors, rounding: Rounding | None = None) -> Tensors:
+        if self._device is not None:
+            try:
+                with _true_fp32():
+                    outputs = self._run(tensors, rounding, self._device)
+                self.label = "PyTorch on the GPU"
+                return outputs
+            except (InputError, torch.OutOfMemoryError):
+                self._device, self.label = None, "PyTorch on the CPU"
+        return self._run(tensors, rounding, "cpu")
+
+    def _run(self, tensors: Tensors, rounding: Rounding | None, device: Any) -> Tensors:
+        model = private_copy(self._model).to(device)
+        # Half-precision weights are exact in fp32, where PyTorch gives the result that both aim for.
+        if any(t.dtype in _HALVES for t in (*model.parameters(), *tensors.values())):
+            wide = {name: t.float() if t.dtype in _HALVES else t for name, t in tensors.items()}
+            with contextlib.suppress(InputError):  # the model casts to half precision itself
+                return self._outputs(private_copy(self._model).to(device).float(), wide, rounding, device)
+        return self._outputs(model, tensors, rounding, device)
+
+    def _outputs(self, model: nn.Module, tensors: Tensors, rounding: Rounding | None, device: Any) -> Tensors:
+        tensors = {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
+        result = run_eagerly(model, self._inputs, tensors, rounding)
+        outputs: dict[str, Any] = {}
+        try:
+            structure.match(self._program.calling["result"], result, outputs, ("the result",))
+        except InputError as error:
+            raise VerificationError(f"The model returns something else than was converted: {error}") from None
+        outputs |= {output: tensors[name] for name, output in self._program.writes.items()}
+        return {name: torch.as_tensor(value).detach().cpu() for name, value in outputs.items()}
+
+
+@contextlib.contextmanager
+def _true_fp32() -> Iterator[None]:
+    """PyTorch's convolutions use TF32 on a GPU unless told otherwise."""
+    backends = [torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, before):
+            backend.fp32_precision = precision

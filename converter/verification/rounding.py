@@ -1,0 +1,83 @@
+"""PyTorch's own rounding error at a precision, found by rounding the operands and result of each operator.
+
+That is how PyTorch computes in half precision: it accumulates in fp32 and rounds once. Doing so by hand
+runs at fp32 speed on any CPU, and works for models that cannot simply be cast.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..graph import written_arguments
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    #: Bits of the significand, after the point.
+    bits: int
+    #: An error up to this needs no comparison with PyTorch's.
+    floor: float
+
+    @property
+    def epsilon(self) -> float:
+        return 2.0**-self.bits
+
+
+FORMATS = {
+    # fp32 has 23 bits. Three of them stand for the order of a sum, which differs from kernel to kernel.
+    "fp32": Format("fp32", 20, 2e-5),
+    "tf32": Format("tf32", 10, 2e-3),
+    "fp16": Format("fp16", 10, 2e-3),
+    "bf16": Format("bf16", 7, 1.6e-2),
+}
+
+
+def round_to(tensor: torch.Tensor, format: Format) -> torch.Tensor:
+    """The nearest values in `format`. Those too large for it keep their size, and lose only precision."""
+    spare = 23 - format.bits
+    bits = tensor.float().contiguous().view(torch.int32)
+    rounded = ((bits + (1 << spare - 1)) & -(1 << spare)).view(torch.float32)
+    if format.name == "fp16":
+        rounded = torch.where(tensor.abs() < 65504, tensor.half().float(), rounded)
+    return torch.where(rounded.isfinite() & tensor.isfinite(), rounded, tensor).to(tensor.dtype)
+
+
+class Rounding(TorchDispatchMode):
+    """With a `seed`, inexact values also move at random by up to two units in the last place."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, format: Format, seed: int | None = None) -> None:
+        super().__init__()
+        self._format = format
+        self._generator = None if seed is None else torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(op, torch._ops.OpOverload) and (op.is_view or torch.Tag.inplace_view in op.tags):
+            return op(*args, **kwargs)
+        if written_arguments(op):
+            result = op(*args, **kwargs)
+            return result.copy_(self._round(result)) if _is_float(result) else result
+        args, kwargs = pytree.tree_map_only(_is_float, lambda t: round_to(t, self._format), (args, kwargs))
+        return pytree.tree_map_only(_is_float, self._round, op(*args, **kwargs))
+
+    def _round(self, tensor: torch.Tensor) -> torch.Tensor:
+        rounded = round_to(tensor, self._format)
+        if self._generator is not None:
+            # Whole numbers and the like are exact in any kernel, so their ties must stay ties.
+            exact = (tensor.bfloat16() == tensor) | ~tensor.isfinite()
+            shake = torch.rand(tensor.shape, generator=self._generator).to(tensor.device) * 4 - 2
+            rounded = torch.where(exact, rounded, rounded * (1 + shake * self._format.epsilon))
+        return torch.empty_like(tensor).copy_(rounded)  # with the strides that the model's views expect
+
+
+def _is_float(value: Any) -> bool:
+    floats = (torch.float32, torch.float16, torch.bfloat16)
+    return isinstance(value, torch.Tensor) and value.dtype in floats and value.layout == torch.strided

@@ -1,0 +1,35 @@
+"""Helpers that tests share."""
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from converter import Input, to_trt
+from tests.cases.case import Fn
+
+
+def input_shape(case):
+    """A `Case`'s inputs as `to_trt` takes them."""
+    ranges = case.dynamic or [None] * len(case.inputs)
+    return [Input(min=r[0], max=r[1], example=x) if r else x for x, r in zip(case.inputs, ranges)]
+
+
+def assert_matches(m, model, *args, tolerance=1e-4):
+    """The simulated network gives the model's dtypes and shapes, and its values relative to the largest."""
+    with torch.no_grad():
+        expected = tree_leaves(model(*(a.clone() if isinstance(a, torch.Tensor) else a for a in args)))
+    found = tree_leaves(m.simulate(*args))
+    assert len(found) == len(expected)
+    for got, want in zip(found, expected):
+        if isinstance(want, torch.Tensor) and want.is_floating_point() and want.numel():
+            largest = float(want.nan_to_num(0, 0, 0).abs().max())
+            torch.testing.assert_close(got, want, rtol=0, atol=tolerance * largest, equal_nan=True)
+        else:
+            torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def converts(model, *args, shapes=None, tolerance=1e-4, **options):
+    """Convert a module or function with verification off, compare it here, and return the result."""
+    model = model.eval() if isinstance(model, torch.nn.Module) else Fn(model).eval()
+    m = to_trt(model, shapes or list(args), verify=False, **options)
+    assert_matches(m, model, *args, tolerance=tolerance)
+    return m
