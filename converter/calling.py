@@ -21,6 +21,7 @@ from .errors import InputError
 from .sizes import Range
 from .spec import UNSET, Input, is_size
 from .structure import Tree
+from .text import memory
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
@@ -252,8 +253,8 @@ def _typed(name: str, spec: Input, float_dtype: torch.dtype) -> Input:
     size = math.prod(spec.max) * spec.dtype.itemsize
     if size > _host_memory():
         raise InputError(
-            f"The input {name!r} of shape {spec.max} is too large to allocate: it takes {size / 2**30:,.0f} GiB, "
-            f"and this machine has {_host_memory() / 2**30:,.0f} GiB. Use a smaller shape."
+            f"The input {name!r} of shape {spec.max} is too large to allocate: it takes {memory(size)}, "
+            f"and this machine has {memory(_host_memory())}. Use a smaller shape."
         )
     return spec
 
@@ -275,8 +276,8 @@ def _name_axes(tensors: dict[str, Input]) -> dict[str, Range]:
             symbol, first = given.setdefault(label, (unique(_identifier(label), {*axes, *tensors}), extent))
             if (first.min, first.max) != (extent.min, extent.max):
                 raise InputError(
-                    f"The axis {label!r} is {first.min}..{first.max} in one input and {extent.min}..{extent.max} "
-                    f"in {name!r}. Axes of one name are equal, so give them one range."
+                    f"The axis {label!r} is {first.min}..{first.max} in one input and "
+                    f"{extent.min}..{extent.max} in {name!r}. Axes of one name are equal, so give them one range."
                 )
             if extent.min != extent.max:
                 axes[symbol], spec.axes[axis] = first, symbol

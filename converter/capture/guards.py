@@ -86,8 +86,8 @@ class Guards:
                 causes = [place for guard, place, _ in self._all() if symbol in guard.free_symbols]
                 extent = self.axes[axis]
                 raise CaptureError(
-                    f"The axis {axis!r} is to be dynamic ({extent.min}..{extent.max}), but the model fixes it "
-                    f"at {fixed} {causes[-1] if causes else ''}\n"
+                    f"The axis {axis!r} is to be dynamic ({extent.min}..{extent.max}), but the model "
+                    f"fixes it at {fixed} {causes[-1] if causes else ''}\n"
                     "Change that line to work for any size, or give the axis one size."
                 )
 

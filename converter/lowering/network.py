@@ -68,7 +68,7 @@ class Network:
         return value.trt if isinstance(value, Tensor) else value
 
     def output(self, layer: Any, shape: Sequence[Size] | None = None, index: int = 0) -> Tensor:
-        """A layer's output. Give its shape where that is dynamic, so that sizes stay related to the inputs'."""
+        """A layer's output. Give its shape where that is dynamic, to keep it related to the inputs'."""
         return self.wrap(layer.get_output(index), shape)
 
     def wrap(self, raw: Any, shape: Sequence[Size] | None = None) -> Tensor:

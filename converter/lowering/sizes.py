@@ -163,7 +163,7 @@ class Sizes:
         raise Unsupported(f"the size {expression} cannot be computed in an engine")
 
     def _rounded(self, expression: Any) -> Any:
-        """A rounded float such as `floor(1.7 * height)` in integers, as float32 would get some sizes wrong."""
+        """A rounded float such as `floor(1.7 * height)` in integers, as float32 gets some sizes wrong."""
         ranges, symbols = self._net.fake_mode.shape_env.var_to_range, list(expression.free_symbols)
         numerator, denominator = sympy.fraction(sympy.together(_exact(expression.args[0])))
         if not (numerator.is_integer and denominator.is_integer) or not all(

@@ -38,7 +38,7 @@ class Eager:
     def __call__(self, tensors: Tensors, rounding: Rounding | None = None) -> Tensors:
         if self._device is not None:
             try:
-                with _true_fp32():
+                with float32_math("ieee"):
                     outputs = self._run(tensors, rounding, self._device)
                 self.label = "PyTorch on the GPU"
                 return outputs
@@ -68,13 +68,13 @@ class Eager:
 
 
 @contextlib.contextmanager
-def _true_fp32() -> Iterator[None]:
-    """PyTorch's convolutions use TF32 on a GPU unless told otherwise."""
+def float32_math(mode: str) -> Iterator[None]:
+    """Choose "ieee" or "tf32" for PyTorch on a GPU, where convolutions use TF32 unless told otherwise."""
     backends = [torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul]
     before = [backend.fp32_precision for backend in backends]
     try:
         for backend in backends:
-            backend.fp32_precision = "ieee"
+            backend.fp32_precision = mode
         yield
     finally:
         for backend, precision in zip(backends, before):

@@ -1,0 +1,57 @@
+"""Reads `--input`: a shape as people type it, with a name and a dtype if they like."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ..errors import InputError
+from ..spec import Input
+
+_WHOLE = re.compile(
+    r"(?:(?P<name>[A-Za-z_][\w.]*)\s*(?:=|:(?![\\/]))\s*)?(?P<body>.*?)(?:\s*:\s*(?P<dtype>[a-z][\w.]*))?"
+)
+_SIZE = re.compile(r"(?P<sizes>-?\d+(?:\.\.\d+){0,2})(?:@(?P<label>\w+))?")
+_SEPARATOR = re.compile(r"\s*[,×*]\s*|\s*[xX]\s*(?=-?\d)|\s+")
+
+
+def parse_input(text: str) -> Input:
+    match = _WHOLE.fullmatch(text.strip())
+    if match is None or not match["body"]:
+        raise _unreadable(text)
+    name, body, dtype = match["name"], match["body"], match["dtype"]
+    if body.endswith(".npy"):
+        return Input(example=_read_example(body), name=name, dtype=dtype)
+    body = re.sub(r"^(?:torch\.Size)?[(\[]+\s*(.*?)[\s,]*[)\]]+$", r"\1", body)
+    spans, axes = [], {}
+    for axis, part in enumerate(_SEPARATOR.split(body) if body else ()):
+        if (size := _SIZE.fullmatch(part)) is None:
+            raise _unreadable(text)
+        ends = [int(end) for end in size["sizes"].split("..")]
+        spans.append((ends[0], ends[len(ends) // 2], ends[-1]))
+        if size["label"]:
+            axes[axis] = size["label"]
+    if any(low < 1 for low, _, _ in spans):
+        raise InputError(
+            f"--input {text} has a size that is zero or negative. Every size must be at least 1; "
+            "for an axis that varies, give its range, as in 1..8x3x224x224."
+        )
+    low, opt, high = ([span[end] for span in spans] for end in range(3))
+    return Input(min=low, opt=opt, max=high, name=name, dtype=dtype, axes=axes)
+
+
+def _unreadable(text: str) -> InputError:
+    return InputError(
+        f"Cannot read --input {text!r}. Write a shape such as 1x3x224x224, 1..8x3x224x224 for a dynamic "
+        "batch, or ids=1x128:int64 with a name and a dtype."
+    )
+
+
+def _read_example(path: str) -> Any:
+    import numpy as np
+    import torch
+
+    try:
+        return torch.from_numpy(np.load(path, allow_pickle=False))
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise InputError(f"Cannot read the example {path}: {error}. Write it with numpy.save.") from None
