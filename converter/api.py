@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from . import pipeline, simulator, store
+from .cache import Cache
 from .calling import read_inputs
 from .capture.copying import private_copy
 from .engine import Engine
@@ -29,6 +30,7 @@ def to_trt(
     target: str | Sequence[str] | None = None,
     backend: str = "auto",
     verify: bool = True,
+    cache: str | os.PathLike[str] | Cache | None = None,
 ) -> TRTModule:
     """Convert `model` to a TensorRT engine, and check it against PyTorch. The model is left as it is.
 
@@ -40,6 +42,7 @@ def to_trt(
         target: the GPUs to build for, such as "sm86". By default this GPU; with none, SM 80 and later.
         backend: "tensorrt", "rtx", or "auto" for standard TensorRT where it is installed and usable.
         verify: compare with PyTorch before returning, and raise on a mismatch.
+        cache: a folder that keeps built engines, so that the same network is built once (docs/files.md).
     """
     options = Options(
         precision=precision,
@@ -47,6 +50,7 @@ def to_trt(
         target=target,
         backend=backend,
         verify=verify,
+        cache=cache,
     )
     return TRTModule(pipeline.convert(model, input_shape, options))
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import simulator
+from . import cached_build, simulator
 from .builder import Builder
 from .calling import dtype_name
 from .capture.guards import Guards
@@ -55,7 +55,9 @@ def build_engine(piece: Piece, options: Options, guards: Guards) -> Engine:
         if not all(isinstance(size, int) for size in binding.shape)
     }
     network = simulator.read(builder.network, builder.backend.trt, builder.memory)
-    return dataclasses.replace(builder.build(inputs, outputs, profile), network=network)
+    return dataclasses.replace(
+        cached_build.build(builder, network, inputs, outputs, profile), network=network
+    )
 
 
 def bindings(names: Sequence[str], tensors: Sequence[torch.Tensor], guards: Guards) -> tuple[Binding, ...]:

@@ -1,4 +1,4 @@
-"""The engine cache: saved models in one folder, by key."""
+"""The engine cache: built engines in one folder, by key."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import hashlib
 import os
 import time
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 from . import files, store
+from .engine import Binding, Engine
 from .errors import ConversionWarning, FormatError, InputError
 from .files import PathLike
 from .program import Program
@@ -36,30 +36,31 @@ class Cache:
         if os.path.isfile(self.folder):
             raise InputError(f"The cache {self.folder} is a file. Give a folder.")
 
-    def get(self, key: str) -> tuple[Program, list[bytes] | None] | None:
-        """The program and simulation that were put under a key. A damaged entry is dropped, and is a miss."""
+    def get(self, key: str) -> Engine | None:
+        """The engine that was put under a key. A damaged entry is dropped, and is a miss."""
         entry = self._entry(key)
         if not os.path.lexists(entry):
             return None
         try:
-            with store.opened(entry) as saved:
-                found = saved.program(), saved.simulation()
-        except FormatError:
-            self.drop(key)
+            (found,) = store.load(entry).engines
+        except (FormatError, ValueError):
+            files.remove(entry)
             return None
         with contextlib.suppress(OSError):  # The cache may be read-only.
             os.utime(entry)
         return found
 
-    def put(self, key: str, program: Program, simulation: Sequence[bytes] | None) -> None:
-        """Keep a program. Failing to is only a warning, as the conversion itself has succeeded."""
+    def put(self, key: str, engine: Engine) -> None:
+        """Keep an engine. Failing to is only a warning, as the conversion itself has succeeded."""
         entry, draft = self._entry(key), files.unique(self.folder, _TRANSIENT)
+        # An entry is a saved model of one step, whose own shapes nothing reads.
+        inputs = tuple(Binding(binding.name, binding.dtype, ()) for binding in engine.inputs)
         try:
-            store.save(program, draft, simulation=simulation)
+            store.save(Program(inputs, (), (engine,)), draft)
             if (size := files.size(draft)) > self.max_bytes:
                 raise InputError(f"It takes {size:,} bytes, and the whole cache may take {self.max_bytes:,}.")
             with files.locked(self.folder):
-                self.drop(key)
+                files.remove(entry)
                 files.trim(self.folder.glob(_ENTRIES), self.max_bytes - size)
                 os.rename(draft, entry)
         except (InputError, OSError) as error:
@@ -71,9 +72,6 @@ class Cache:
             for leftover in self.folder.glob(f"{_TRANSIENT}*"):
                 if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
                     files.remove(leftover)
-
-    def drop(self, key: str) -> None:
-        files.remove(self._entry(key))
 
     def _entry(self, key: str) -> Path:
         return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()}.engine"

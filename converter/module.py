@@ -17,6 +17,7 @@ from .errors import InputError
 from .execution import Executor, Tensors
 from .program import Program
 from .report import Report
+from .runtime.pool import MAX_CONTEXTS
 
 
 class _Call:
@@ -63,6 +64,14 @@ class TRTModule(nn.Module):
             raise InputError("This model was loaded without its network. Convert it again to save that.")
         networks = [simulator.dumps(engine.network) for engine in self.engines] if simulation else None
         store.save(self._executor.program, folder, simulation=networks)
+
+    def configure(self, *, cuda_graphs: bool = False, max_contexts: int = MAX_CONTEXTS) -> TRTModule:
+        """Set the options that `load` takes (docs/runtime.md), and return this module."""
+        before = self._executor
+        self._executor = Executor(before.program, cuda_graphs=cuda_graphs, max_contexts=max_contexts)
+        self.forward = _Call(before.program, self._executor.run)
+        before.close()
+        return self
 
     def close(self) -> None:
         """Free the GPU's memory. A later call loads the engine again."""

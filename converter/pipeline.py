@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from . import _trt, progress, verification
+from . import _trt, progress, rows, verification
 from .build import Piece, bindings, build_engine, lower_piece
 from .builder import choose_backend, choose_targets
 from .calling import Inputs
@@ -44,6 +44,7 @@ def convert(model: nn.Module, input_shape: Any, options: Options) -> Program:
         captured.inputs.axes,
         writes=captured.writes,
         calling=dataclasses.asdict(captured.inputs.calling),
+        independent=rows.independent_axes(captured),
     )
     program = _settle_guards(program, captured, options)
     checked = (

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from .cache import Cache
 from .errors import InputError
 
 PRECISIONS = ("fp32", "fp16")
@@ -133,6 +134,8 @@ class Options:
     target: Any = None
     backend: str = "auto"
     verify: bool = True
+    #: Becomes a `Cache`, or stays None.
+    cache: Any = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Options:
@@ -145,6 +148,8 @@ class Options:
         self.precision = _one_of("precision", self.precision, PRECISIONS)
         self.backend = _one_of("backend", self.backend, BACKENDS)
         self.target = _targets(self.target)
+        if self.cache is not None and not isinstance(self.cache, Cache):
+            self.cache = Cache(self.cache)
         for flag in ("tf32", "verify"):
             if not isinstance(getattr(self, flag), bool):
                 raise InputError(f"{flag}= must be True or False, not {getattr(self, flag)!r}.")

@@ -7,8 +7,9 @@ import dataclasses
 import json
 from typing import Any
 
-from .. import store
+from .. import _trt, store
 from ..program import Program
+from ..text import memory
 
 
 def register(subparsers: Any) -> None:
@@ -27,8 +28,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _facts(program: Program) -> dict[str, Any]:
-    from .. import _trt
-
     engines = program.engines
     return {
         "inputs": [dataclasses.asdict(binding) for binding in program.inputs],
@@ -56,7 +55,7 @@ def _text(program: Program, facts: dict[str, Any]) -> str:
     def tensors(bindings: Any) -> list[str]:
         return [f"{b.name:{width}}  {b.dtype:8}  ({', '.join(map(str, b.shape))})" for b in bindings]
 
-    steps = f"{facts['engines']}, with {facts['layers']} layers in {_size(facts['plan_bytes'])}"
+    steps = f"{facts['engines']}, with {facts['layers']} layers in {memory(facts['plan_bytes'])}"
     rows = {
         "Inputs": tensors(program.inputs),
         "Outputs": tensors(program.outputs),
@@ -71,8 +70,8 @@ def _text(program: Program, facts: dict[str, Any]) -> str:
         "Engines": [steps],
         "In PyTorch": [f"{facts['pytorch_pieces']} of the steps, so it needs torch"]
         * bool(facts["pytorch_pieces"]),
-        "Weights": [_size(facts["weight_bytes"]) + ", streamed from the host" * facts["streams_weights"]],
-        "Activations": [f"{_size(facts['activation_bytes'])} for each call that runs at the same time"],
+        "Weights": [memory(facts["weight_bytes"]) + ", streamed from the host" * facts["streams_weights"]],
+        "Activations": [f"{memory(facts['activation_bytes'])} for each call that runs at the same time"],
         "TensorRT": facts["requires"],
         "GPUs": [", ".join(facts["targets"]) or "those that TensorRT-RTX supports, from sm80 up"],
     }
@@ -80,8 +79,3 @@ def _text(program: Program, facts: dict[str, Any]) -> str:
         f"{'' if i else label:13}{line}" for label, texts in rows.items() for i, line in enumerate(texts)
     ]
     return "\n".join(lines)
-
-
-def _size(count: int) -> str:
-    unit = min(max(count.bit_length() - 1, 0) // 10, 3)
-    return f"{count / 1024**unit:.1f} {'KMG'[unit - 1]}iB" if unit else f"{count} B"

@@ -73,7 +73,7 @@ def installed(kernel_cache=""):
     def remember(engine, *arguments, **keywords):
         make_engine(engine, *arguments, **keywords)
         if engine.network is not None:
-            fake.networks[engine.plan] = engine.network
+            fake.networks.setdefault(engine.plan, engine.network)
 
     patches = [
         mock.patch.object(gpu, "_driver", lambda: fake.libcuda),

@@ -66,12 +66,12 @@ MIXED = {
 @pytest.mark.parametrize("name", INDEPENDENT | MIXED)
 def test_the_proof_agrees_with_the_numbers(name):
     function = (INDEPENDENT | MIXED)[name]
-    model = (function if isinstance(function, nn.Module) else Lambda(function)).eval()
+    model = Lambda(function).eval()
     x = torch.randn(5, 4, 6, generator=torch.Generator().manual_seed(0))
     unmixed = torch.allclose(model(x), torch.cat([model(x[:2]), model(x[2:])]), atol=1e-5)
-    proven = rows.independent(capture(model, Input(min=(1, 4, 6), max=(8, 4, 6))).graph)
+    proven = rows.independent_axes(capture(model, Input(min=(1, 4, 6), max=(8, 4, 6)))) == ("x_0",)
     assert proven == unmixed == (name in INDEPENDENT)
 
 
 def test_a_fixed_batch_proves_nothing():
-    assert not rows.independent(capture(nn.ReLU().eval(), (2, 4)).graph)
+    assert rows.independent_axes(capture(nn.ReLU().eval(), (2, 4))) == ()

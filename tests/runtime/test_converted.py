@@ -1,0 +1,48 @@
+"""Models from `to_trt`, through both runtimes."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import converter
+from converter import Input, runtime
+
+
+class Accumulate(nn.Module):
+    def forward(self, x, total):
+        total += x
+        return {"y": total.relu()}
+
+
+@pytest.fixture
+def converted(device):
+    model, rows = Accumulate().eval(), Input(min=(1, 4), max=(8, 4), axes={0: "batch"})
+    return model, converter.to_trt(model, [rows, rows])
+
+
+def test_both_runtimes_write_an_input_as_pytorch_does(converted, device, tmp_path):
+    if device.type == "cuda":
+        pytest.importorskip("pycuda.driver")
+    model, m = converted
+    m.save(tmp_path)
+    loaded, without_torch = converter.load(tmp_path, cuda_graphs=True), runtime.load(tmp_path)
+    x, total = torch.randn(3, 4), torch.zeros(3, 4)
+    on_gpu, array = torch.zeros(3, 4, device=device), np.zeros((3, 4), np.float32)
+    for _ in range(3):
+        expected = model(x, total)["y"]
+        torch.testing.assert_close(loaded(x.to(device), on_gpu)["y"].cpu(), expected)
+        torch.testing.assert_close(without_torch.run({"x": x.numpy(), "total": array})["y"], expected.numpy())
+    assert on_gpu.tolist() == array.tolist() == total.tolist()
+
+
+@pytest.mark.parametrize("device", ["fake"], indirect=True)
+def test_configure_replaces_the_contexts_and_a_copy_keeps_the_options(converted, fake_gpu):
+    _, m = converted
+    m(torch.ones(2, 4), torch.ones(2, 4))
+    assert m.configure(cuda_graphs=True) is m and fake_gpu.alive() == []
+    for module in m, copy.deepcopy(m):
+        module(torch.ones(2, 4), torch.ones(2, 4))
+    assert fake_gpu.counts["launch with RTX graphs"] == len(fake_gpu.contexts) == 2
