@@ -1,15 +1,38 @@
-"""Convolutions."""
+"""Convolutions, plain and transposed. Capture gives them all one spelling, `aten.convolution`."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from ...errors import Unsupported
-from ..layers import activation
+from ...graph import Size, surely
+from ..layers import activation, full
 from ..registry import rule
 from ..tensor import Tensor
 
 aten = torch.ops.aten
+
+
+def per_axis(values: Any, rank: int) -> list[Any]:
+    """An argument that is given once, or once for each spatial axis."""
+    values = list(values) if isinstance(values, (list, tuple)) else [values]
+    return values * rank if len(values) == 1 else values
+
+
+def per_channel(values: Tensor, rank: int) -> Tensor:
+    """One value per channel, shaped to broadcast along axis 1."""
+    return values.reshape(1, values.numel(), *[1] * (rank - 2))
+
+
+def padded(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: float = 0) -> Tensor:
+    """`x` with its last axes padded, or cropped where an amount is negative."""
+    before, after = ([0] * (x.ndim - len(side)) + list(side) for side in (before, after))
+    sizes = [size + a + b for size, a, b in zip(x.shape, before, after)]
+    crops = all(surely(amount <= 0) for amount in (*before, *after))
+    return x.window([-amount for amount in before], sizes, mode=None if crops else "FILL", fill=fill)
 
 
 @rule(aten.convolution.default)
@@ -24,21 +47,63 @@ def convolution(
     output_padding: list[int],
     groups: int,
 ) -> Tensor:
-    if transposed or x.ndim == 3:
-        raise Unsupported("only plain 2D and 3D convolutions have a rule")
-    net, kernel = x.net, weight.shape[2:]
+    net, rank = x.net, x.ndim - 2
+    if not x.is_floating_point():
+        raise Unsupported("TensorRT convolves only floats")
+    if not net.sizes.fixed([x.shape[1], *weight.shape]):
+        raise Unsupported("TensorRT needs a fixed number of channels and a fixed kernel size")
+    stride, padding, dilation, extra = (
+        per_axis(v, rank) for v in (stride, padding, dilation, output_padding)
+    )
+    if rank == 1:  # TensorRT has no 1D kernels
+        settings = ([1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra], groups)
+        y = convolution(x.unsqueeze(2), weight.unsqueeze(2), bias, *settings)
+        return y.reshape(*y.shape[:2], y.shape[3])
+
+    axes = list(zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, extra))
+    if transposed:
+        sizes = [(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, s, p, d, e in axes]
+    else:
+        sizes = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d, _ in axes]
+    shape = (x.shape[0], weight.shape[1] * groups if transposed else weight.shape[0], *sizes)
+    if surely(x.numel() == 0):
+        return full(shape, 0 if bias is None else per_channel(bias, x.ndim), x.dtype)
+
+    after = [p - e for p, e in zip(padding, extra)] if transposed else padding
+    if transposed and max(stride) > 1 and max(dilation) > 1:  # TensorRT does not build these together
+        weight, dilation = _spread(weight, dilation), [1] * rank
+    beyond = [max(-amount, 0) for amount in after]  # output padding that the kernel never reaches
+    inside = bias if bias is not None and bias.value is not None and not any(beyond) else None
     layer = net.layer(
-        "convolution_nd",
-        *(x, weight.shape[0], kernel, net.weights(weight), net.weights(bias)),
+        "deconvolution_nd" if transposed else "convolution_nd",
+        *(x, shape[1], weight.shape[2:], net.weights(None if weight.value is None else weight)),
+        net.weights(inside),
         stride_nd=stride,
         pre_padding=padding,
-        post_padding=padding,
+        post_padding=[max(amount, 0) for amount in after],
         dilation_nd=dilation,
         num_groups=groups,
     )
-    axes = zip(x.shape[2:], kernel, stride, padding, dilation)
-    sizes = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
-    return net.output(layer, (x.shape[0], weight.shape[0], *sizes))
+    if weight.value is None:
+        layer.set_input(1, weight.trt)
+    y = net.output(layer, (*shape[:2], *(size - b for size, b in zip(sizes, beyond))))
+    y = padded(y, [0] * rank, beyond)
+    return y if bias is None or inside is not None else y + per_channel(bias, y.ndim)
+
+
+def _spread(weight: Tensor, dilation: Sequence[int]) -> Tensor:
+    """A dilated kernel, with the zeros between its taps written out."""
+    sizes = [d * (k - 1) + 1 for k, d in zip(weight.shape[2:], dilation)]
+    if weight.value is not None:
+        spread = weight.value.new_zeros(*weight.shape[:2], *sizes)
+        spread[(..., *(slice(None, None, d) for d in dilation))] = weight.value
+        return weight.net.constant(spread)
+    for axis, (size, d) in enumerate(zip(sizes, dilation), 2):
+        front, back = weight.shape[:axis], weight.shape[axis + 1 :]
+        gaps = [d - 1, *[0] * len(back)]
+        weight = padded(weight.unsqueeze(axis + 1), [0] * len(gaps), gaps)
+        weight = weight.reshape(*front, size + d - 1, *back).narrow(axis, 0, size)
+    return weight
 
 
 @rule(aten.relu.default)
