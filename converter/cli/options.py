@@ -32,6 +32,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--tf32", action="store_true", default=None, help="let fp32 matrix products round to TF32")
     add("--target", metavar="SM", help="the GPUs to build for, such as sm86 or sm86,sm89 (default: this one)")
     add("--backend", help=f"{', '.join(BACKENDS)} (default: standard TensorRT where it is usable)")
+    add("--cache", metavar="DIR", help="keep built engines here, so that the same network is built once")
     add("--no-verify", dest="verify", action="store_false", default=None, help="do not compare with PyTorch")
 
 

@@ -41,6 +41,7 @@ class Pool(Generic[S]):
 
     def __init__(self, create: Callable[[], S], emptied: Callable[[], None], limit: int) -> None:
         self._create, self._emptied, self._limit = create, emptied, limit
+        self._room = limit  # lower once the GPU has had no room for another
         self._idle: list[S] = []
         self._count = 0  # idle, lent or being made
         self._used = False  # since it was last cleared
@@ -53,7 +54,7 @@ class Pool(Generic[S]):
     def take(self, key: object) -> S:
         """A slot for one call, waiting if all are lent. Hand it to `give` or `discard` afterwards."""
         with self._lock:
-            slot = self._choose(key, self._limit)
+            slot = self._choose(key, self._room)
         if slot is not None:
             return slot
         try:
@@ -65,6 +66,8 @@ class Pool(Generic[S]):
             # The GPU has no room for another context. Sharing those there are beats failing the call.
             with self._lock:
                 slot = self._choose(key, 1)
+                if slot is not None:
+                    self._room = self._count
             if slot is not None:
                 return slot
             self._forget()
@@ -93,6 +96,7 @@ class Pool(Generic[S]):
                 while self._idle:
                     self._count -= 1
                     self._idle.pop().close()
+                self._room = self._limit
                 if self._used:
                     self._used = False
                     self._emptied()

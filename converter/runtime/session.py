@@ -102,11 +102,12 @@ class Session:
                 f"version ({self.engine.version}) and GPU it was built for. Convert the model here.",
             )
         self._check_bindings(loaded)
-        if self.engine.weight_budget is not None:
-            # The property drops TensorRT's verdict, so it is read back. It cannot be set once contexts exist.
-            budget = min(self.engine.weight_budget, loaded.streamable_weights_size)
+        budget = self.engine.weight_budget
+        if budget is not None and budget < loaded.streamable_weights_size:
+            # It cannot be set once contexts exist. The property drops the verdict, but the recorder has it.
+            _reported.message = None
             loaded.weight_streaming_budget_v2 = budget
-            if loaded.weight_streaming_budget_v2 != budget:
+            if _reported.message:
                 raise _failure(
                     f"TensorRT could not keep {budget:,} bytes of weights on the GPU",
                     "Free some GPU memory, or convert with a smaller budget for weights.",

@@ -118,7 +118,9 @@ def test_threads_share_the_contexts_that_fit(start, fake_gpu):
     check(model, 1)
     fake_gpu.fail["context"] = 10**6
     hammer(model)
-    assert len(fake_gpu.contexts) == 1 < fake_gpu.counts["context"]
+    attempts = fake_gpu.counts["context"]
+    hammer(model)
+    assert len(fake_gpu.contexts) == 1 < attempts == fake_gpu.counts["context"]
 
 
 @on_the_fake
