@@ -1,0 +1,58 @@
+"""Small pieces of floating-point care that several families of rules share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from .layers import floating, full, result_type, unary
+from .network import current
+from .tensor import Scalar, Tensor
+
+
+def is_number(value: Any) -> bool:
+    """Whether this is a Python number, and neither a tensor nor a symbolic one."""
+    return isinstance(value, (int, float))
+
+
+def operands(*values: Tensor | Scalar, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """The values as tensors of `dtype` or else their promoted one, each with the shape it had."""
+    dtype = dtype or result_type(*values)
+    return [current().constant(value, dtype) for value in values]
+
+
+def widened(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Run a real-valued function in float32, and round its results once, to the type of its tensors."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        dtype = floating(result_type(*(a for a in args if isinstance(a, Tensor))))
+        result = function(*(a.to(torch.float32) if isinstance(a, Tensor) else a for a in args), **kwargs)
+        return pytree.tree_map_only(Tensor, lambda t: t.to(dtype), result)
+
+    return wrapper
+
+
+def isnan(x: Tensor) -> Tensor:
+    return unary("ISNAN", x) if x.is_floating_point() else full(x.shape, False, torch.bool)
+
+
+def isinf(x: Tensor) -> Tensor:
+    return unary("ISINF", x) if x.is_floating_point() else full(x.shape, False, torch.bool)
+
+
+def is_negative(x: Tensor) -> Tensor:
+    """Whether the sign bit is set, which tells -0 from 0. That of a NaN cannot be read."""
+    return (x < 0) | (unary("RECIP", x) < 0) if x.is_floating_point() else x < 0
+
+
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """With the constant term first."""
+    result = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        result = result * x + coefficient
+    return result
