@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -80,6 +81,11 @@ def backend(name: str) -> Backend:
             "Upgrade it: pip install --upgrade tensorrt"
         )
     return Backend(name, trt)
+
+
+def tidy(error: str) -> str:
+    """An error of TensorRT's without the places in its own source."""
+    return re.sub(r"\s*\bIn \w+ at \S+:\d+\s*|^.*?Error Code \d+: ", "", error).strip()[:500]
 
 
 def error_recorder(trt: Any, report: Callable[[str], None]) -> Any:

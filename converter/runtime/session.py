@@ -37,7 +37,7 @@ def _listeners(trt: Any) -> tuple[Any, Any]:
 
 def _failure(what: str, cure: str) -> DeviceError:
     message, _reported.message = _reported.message, None
-    return DeviceError(f"{what}{f' ({message.strip()})' if message else ''}. {cure}")
+    return DeviceError(f"{what}{f' ({_trt.tidy(message)})' if message else ''}. {cure}")
 
 
 class Session:

@@ -8,8 +8,9 @@ import pytest
 from converter import runtime, store
 from converter.engine import Binding
 from converter.errors import ConversionWarning, DeviceError, InputError
+from converter.gpu import Gpu
 from converter.program import Program, TorchPiece
-from converter.runtime import kernels
+from converter.runtime import kernels, session
 
 from . import programs
 
@@ -124,17 +125,16 @@ def test_tensorrts_reason_is_passed_on_and_nothing_is_left_loaded(fake_gpu, tmp_
 
 
 def test_the_real_runtimes_errors_are_reported_and_not_printed(capfd):
-    from converter.gpu import Gpu
-    from converter.runtime import session
-
     engine = dataclasses.replace(programs.double().engines[0], plan=b"not a plan" * 100)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             session.gpu, "current", lambda device: Gpu("Some GPU", (*engine.targets, "sm86")[0], (99, 0))
         )
-        with pytest.raises(DeviceError, match=r"could not load the engine on Some GPU \(.+\)\. It needs"):
+        with pytest.raises(
+            DeviceError, match=r"could not load the engine on Some GPU \(.+\)\. It needs"
+        ) as error:
             session.Session(engine, 0, False).new_context()
-    assert capfd.readouterr() == ("", "")
+    assert ".cpp" not in str(error.value) and capfd.readouterr() == ("", "")
 
 
 def test_pytorch_pieces_are_refused(tmp_path):

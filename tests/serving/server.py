@@ -54,6 +54,10 @@ class Server:
             response = connection.getresponse()
             return response.status, response.read()
 
+    def ready(self):
+        with contextlib.suppress(ConnectionRefusedError):
+            return self.get("/v2/health/ready")[0] == 200
+
     def counts(self, model):
         """How many requests a model has answered, and in how many runs."""
         stats = json.loads(self.get(f"/v2/models/{model}/stats")[1])["model_stats"][0]
@@ -96,11 +100,10 @@ def serving(repository):
         )
     try:
         deadline = time.monotonic() + 240
-        # The log says that the port is this server's, so nothing else that took it is ever spoken to.
-        while "Started HTTPService" not in log.read_text():
+        # The server logs this line just before it listens.
+        while not ("Started HTTPService" in log.read_text() and server.ready()):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
-        assert server.get("/v2/health/ready")[0] == 200, log.read_text()
         yield server
     finally:
         process.terminate()
