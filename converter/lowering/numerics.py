@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from numpy.polynomial import Chebyshev
 from torch.utils import _pytree as pytree
 
 from .layers import floating, full, result_type, unary
@@ -34,6 +35,7 @@ def widened(function: Callable[..., Any]) -> Callable[..., Any]:
         result = function(*(a.to(torch.float32) if isinstance(a, Tensor) else a for a in args), **kwargs)
         return pytree.tree_map_only(Tensor, lambda t: t.to(dtype), result)
 
+    wrapper.__module__ = __name__  # a partial has none to pass on, and it marks a rule as our own
     return wrapper
 
 
@@ -56,3 +58,20 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     for coefficient in reversed(coefficients[:-2]):
         result = result * x + coefficient
     return result
+
+
+def fitted(
+    function: Callable[[torch.Tensor], torch.Tensor], low: float, high: float, degree: int
+) -> Callable[[Tensor], Tensor]:
+    """A smooth function between `low` and `high`, as the Chebyshev series through its values in float64."""
+
+    def evaluate(x: Tensor) -> Tensor:
+        series = Chebyshev.interpolate(lambda at: function(torch.from_numpy(at)).numpy(), degree, [low, high])
+        first, *middle, last = series.coef.tolist()
+        twice = (x - (low + high) / 2) * (4 / (high - low))
+        newer, older = last, 0.0
+        for coefficient in reversed(middle):  # Clenshaw's recurrence
+            newer, older = twice * newer + (coefficient - older), newer
+        return twice * newer * 0.5 + (first - older)
+
+    return evaluate
