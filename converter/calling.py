@@ -6,7 +6,6 @@ import copy
 import inspect
 import keyword
 import math
-import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ import torch
 from . import structure
 from ._trt import DTYPES
 from .errors import InputError
+from .room import host_memory
 from .sizes import Range
 from .spec import UNSET, Input, is_size
 from .structure import Tree
@@ -251,16 +251,12 @@ def _typed(name: str, spec: Input, float_dtype: torch.dtype) -> Input:
             f"The example for {name!r} must be a dense tensor with values. Give its shape instead."
         )
     size = math.prod(spec.max) * spec.dtype.itemsize
-    if size > _host_memory():
+    if size > host_memory():
         raise InputError(
             f"The input {name!r} of shape {spec.max} is too large to allocate: it takes {memory(size)}, "
-            f"and this machine has {memory(_host_memory())}. Use a smaller shape."
+            f"and this machine has {memory(host_memory())}. Use a smaller shape."
         )
     return spec
-
-
-def _host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**40
 
 
 def _name_axes(tensors: dict[str, Input]) -> dict[str, Range]:
@@ -277,7 +273,8 @@ def _name_axes(tensors: dict[str, Input]) -> dict[str, Range]:
             if (first.min, first.max) != (extent.min, extent.max):
                 raise InputError(
                     f"The axis {label!r} is {first.min}..{first.max} in one input and "
-                    f"{extent.min}..{extent.max} in {name!r}. Axes of one name are equal, so give them one range."
+                    f"{extent.min}..{extent.max} in {name!r}. Axes of one name are equal, "
+                    "so give them one range."
                 )
             if extent.min != extent.max:
                 axes[symbol], spec.axes[axis] = first, symbol

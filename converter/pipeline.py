@@ -24,6 +24,7 @@ from .passes import precision
 from .passes.fold import fold
 from .program import Program
 from .report import Report, Verification
+from .room import check_room
 from .runtime import cuda_torch
 from .runtime.checks import describe
 from .spec import Options
@@ -36,6 +37,7 @@ def convert(model: nn.Module, input_shape: Any, options: Options) -> Program:
     choose_targets(options, choose_backend(options))  # fail before the slow part
     with progress.step("Tracing"):
         captured = capture(model, input_shape)
+        check_room(captured.graph, options.verify)
         graph = prepare(captured, options)
     program = Program(
         captured.input_bindings(),
@@ -46,6 +48,8 @@ def convert(model: nn.Module, input_shape: Any, options: Options) -> Program:
         calling=dataclasses.asdict(captured.inputs.calling),
         independent=rows.independent_axes(captured),
     )
+    for engine in program.engines:
+        engine.network.stop_sharing(captured.graph.state_dict().values())
     program = _settle_guards(program, captured, options)
     checked = (
         verify(program, captured.model, captured.inputs, _judged_as(options)) if options.verify else None

@@ -64,6 +64,17 @@ class Network:
     #: For each dimension name, the (input name, axis) pairs that must be equally long.
     named_axes: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
 
+    def stop_sharing(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Take copies of the weights that lie in the memory of these tensors, whose owner may change them."""
+        foreign = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+        copies: dict[tuple[int, int], torch.Tensor] = {}
+        for weights in (weights for layer in self.layers for weights in layer.weights.values()):
+            if weights.data.untyped_storage().data_ptr() in foreign:
+                place = (weights.data.data_ptr(), len(weights.data))
+                if place not in copies:
+                    copies[place] = weights.data.clone()
+                weights.data = copies[place]
+
 
 def topological(nodes: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
     """`nodes` and all they need, each after its needs and otherwise in the order given."""

@@ -1,0 +1,40 @@
+"""Refuses shapes whose tensors cannot be allocated, before the attempt gets the process killed."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+from torch import fx
+
+from .errors import InputError
+from .graph import largest, op_name, origin, val
+from .text import memory
+
+#: TensorRT's limit for one tensor.
+_MAX_ELEMENTS = 2**40
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**40
+
+
+def check_room(module: fx.GraphModule, verifying: bool) -> None:
+    for node in module.graph.nodes:
+        tensor = val(node)
+        if node.op != "call_function" or not isinstance(tensor, torch.Tensor):
+            continue
+        try:
+            shape, count = tuple(map(largest, tensor.shape)), largest(tensor.numel())
+        except (TypeError, AttributeError, OverflowError):  # a size that depends on data has no bound
+            continue
+        size = count * tensor.element_size()
+        if count <= _MAX_ELEMENTS and not (verifying and 2 * size > host_memory()):
+            continue
+        what = f"The result of {op_name(node)} {origin(node)}\nwould be {shape}, too large to allocate"
+        if count > _MAX_ELEMENTS:
+            raise InputError(f"{what} ({memory(size)}). Use smaller input shapes.")
+        raise InputError(
+            f"{what} for verification: that needs {memory(size)} twice, and this machine has "
+            f"{memory(host_memory())}. Use smaller input shapes, or pass verify=False."
+        )

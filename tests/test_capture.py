@@ -1,0 +1,223 @@
+import copy
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import fx, nn
+
+from converter import ConversionError, ConversionWarning, Input, Tracer, tensor_of, to_trt, trace
+from converter.capture import capture
+from converter.passes.fold import fold
+from tests.cases.case import Fn
+from tests.support import assert_matches, converts
+
+aten = torch.ops.aten
+
+
+class Tangled(nn.Module):
+    """An unused module, tied weights, a module called twice, and tensors that are not in the state dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.unused = nn.Conv2d(3, 3, 5)
+        self.second, self.first = nn.Conv2d(3, 3, 3, padding=1), nn.Conv2d(3, 3, 3, padding=1)
+        self.tied = nn.Conv2d(3, 3, 3, padding=1)
+        self.tied.weight = self.second.weight
+        self.register_buffer("gain", torch.rand(3, 1, 1), persistent=False)
+        self.offset = torch.rand(3, 1, 1)
+
+    def forward(self, x):
+        return self.tied(self.first(self.second(self.first(x)))) * self.gain + self.offset
+
+
+def test_an_interpreter_sees_each_convolutions_real_weights():
+    model, seen = Tangled().eval(), []
+
+    class Spy(fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if target is aten.convolution.default:
+                seen.append(args[1:3])
+            return super().call_function(target, args, kwargs)
+
+    x = torch.randn(1, 3, 6, 6)
+    torch.testing.assert_close(Spy(trace(model, x)).run(x), model(x))
+    called = [model.first, model.second, model.first, model.tied]
+    torch.testing.assert_close(seen, [(conv.weight, conv.bias) for conv in called], rtol=0, atol=0)
+    converts(model, x)
+
+
+def test_every_tensor_is_a_get_attr_under_its_own_name():
+    model = Tangled().eval()
+    graph = Tracer().trace(model, (1, 3, 6, 6))
+    assert not graph.find_nodes(op="call_module")
+    nodes = graph.find_nodes(op="get_attr")
+    names = ["first.bias", "first.weight", "gain", "offset", "second.bias", "second.weight", "tied.bias"]
+    assert sorted(node.target for node in nodes) == names
+    for node in nodes:
+        owner, _, name = node.target.rpartition(".")
+        assert torch.equal(tensor_of(node), getattr(model.get_submodule(owner), name))
+    with pytest.raises(ConversionError, match="get_attr"):
+        tensor_of(graph.output_node())
+
+
+def test_a_traced_graph_is_an_ordinary_module_with_weights_of_its_own():
+    model, x = Tangled().eval(), torch.randn(1, 3, 6, 6)
+    before = copy.deepcopy(model.state_dict())
+    traced = copy.deepcopy(trace(model, x)).train().eval()
+    torch.testing.assert_close(traced.double()(x.double()).float(), model(x))
+    with torch.no_grad():
+        trace(model, x).first.weight.zero_()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_traced_graph_refuses_shapes_that_it_was_not_traced_for():
+    traced = trace(Fn(lambda x: x / x.shape[0]).eval(), (2, 3))
+    with pytest.raises(ConversionError, match="fixed at 2"):
+        traced(torch.ones(4, 3))
+    with pytest.raises(ConversionError, match="fixed at 2"):
+        to_trt(traced, Input(min=(1, 3), max=(4, 3)))
+
+
+def test_a_traced_graph_converts_with_its_module_paths_and_ranges():
+    model, shape = Tangled().eval(), Input(min=(1, 3, 4, 4), max=(3, 3, 9, 9))
+    m = to_trt(trace(model, shape), shape)
+    assert_matches(m, model, torch.randn(2, 3, 5, 8))
+    assert {"first/convolution", "tied/convolution"} <= {layer.name for layer in m.engines[0].network.layers}
+
+
+def test_a_symbolically_traced_module_is_a_model_like_any_other():
+    converts(fx.symbolic_trace(nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU())), torch.randn(1, 3, 4, 4))
+
+
+@dataclasses.dataclass
+class Result:
+    total: torch.Tensor
+    label: str
+
+
+def test_a_traced_graph_keeps_the_signature_and_the_result():
+    class Model(nn.Module):
+        def forward(self, batch, scale=2, *, bias):
+            return {"result": Result(batch["a"] * scale + bias, "sum"), "rest": [batch["b"][1], None]}
+
+    a, b, bias = torch.randn(3, 2)
+    found = trace(Model().eval(), {"batch": {"a": a, "b": [b, b]}, "bias": bias})(
+        {"a": a, "b": [a, b]}, bias=bias
+    )
+    assert found["result"].label == "sum" and found["rest"][1] is None
+    torch.testing.assert_close([found["result"].total, found["rest"][0]], [a * 2 + bias, b])
+
+
+def test_a_model_in_training_mode_converts_as_in_eval_mode_and_is_left_alone():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(0.5))
+    model[0].eval()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.warns(ConversionWarning, match="training mode"):
+        m = to_trt(model, (2, 3, 6, 6), precision="fp16")
+    assert [module.training for module in model.modules()] == [True, False, True, True]
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert_matches(m, model.eval(), torch.randn(2, 3, 6, 6), tolerance=5e-3)
+
+
+def test_a_module_that_merges_weights_in_eval_mode_leaves_the_callers_alone():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            if self.training and not mode:
+                self.weight.data += 1
+            return super().train(mode)
+
+    model = Merging(3, 3)
+    before = model.weight.detach().clone()
+    with pytest.warns(ConversionWarning):
+        m = to_trt(model, (2, 3))
+    assert torch.equal(model.weight, before)
+    assert_matches(m, model.eval(), torch.randn(2, 3))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Conv2d(4, 6, 3, bias=False), nn.Conv2d(4, 6, 3, groups=2), nn.ConvTranspose2d(4, 6, 3, groups=2)],
+    ids=["plain", "grouped", "transposed"],
+)
+@pytest.mark.parametrize("affine", [True, False])
+def test_batch_norm_folds_into_the_convolution(layer, affine):
+    model, x = nn.Sequential(layer, nn.BatchNorm2d(6, affine=affine)).eval(), torch.randn(2, 4, 5, 5)
+    for tensor in model[1].state_dict().values():
+        tensor.copy_(torch.rand(tensor.shape) + 0.5)
+    folded = fold(capture(model, x).graph)
+    assert [n.target for n in folded.graph.nodes if n.op == "call_function"] == [aten.convolution.default]
+    torch.testing.assert_close(folded(x)[0], model(x))
+
+
+def test_constants_fold_unless_that_would_bloat_the_engine():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.row = nn.Parameter(torch.randn(600))
+
+        def forward(self, x):
+            return x * (self.row.exp() + torch.arange(600)) + self.row[:, None] * self.row
+
+    model, x = Model().eval(), torch.randn(600, 600)
+    folded = fold(capture(model, x).graph)
+    assert not folded.graph.find_nodes(op="call_function", target=aten.exp.default)
+    assert max(tensor.numel() for tensor in folded.state_dict().values()) == 600
+    torch.testing.assert_close(folded(x)[0], model(x))
+
+
+def test_no_grad_and_disabled_autocast_blocks_are_traced_through():
+    def fn(x):
+        with torch.enable_grad():
+            y = x * 2
+        with torch.autocast("cpu", enabled=False):
+            return y + 1, y * y
+
+    converts(fn, torch.randn(3))
+
+
+class Stateful(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.plain, self.count, self.history = step, torch.zeros(3), 0, []
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def _assigns(name, value):
+    return lambda self, x: setattr(self, name, value(self, x)) or x + getattr(self, name)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda self, x: self.total.add_(x) * 2,
+        lambda self, x: self.total[:1].add_(1) + x,
+        _assigns("total", lambda self, x: self.total + x),
+        _assigns("plain", lambda self, x: self.plain + x),
+        _assigns("count", lambda self, x: self.count + 1),
+        lambda self, x: self.history.append(x) or self.history[0] + x,
+    ],
+    ids=["buffer in place", "view of a buffer", "buffer", "attribute", "counter", "list"],
+)
+def test_a_model_that_keeps_state_is_refused_and_left_alone(step):
+    model = Stateful(step).eval()
+    with pytest.raises(ConversionError, match="keeps no state"):
+        to_trt(model, (3,), verify=False)
+    assert not model.total.any() and not model.plain.any() and not model.count and not model.history
+
+
+def test_a_model_that_only_caches_converts():
+    converts(Stateful(_assigns("plain", lambda self, x: x * 2)), torch.randn(3))
+
+
+def test_tracing_needs_no_tensorrt_and_importing_needs_no_torch():
+    script = (
+        "import sys, converter; assert 'torch' not in sys.modules;"
+        "sys.modules['tensorrt_rtx'] = sys.modules['tensorrt'] = None;"
+        "import torch; print(converter.trace(torch.nn.Linear(2, 3).eval(), (1, 2))(torch.ones(1, 2)).shape)"
+    )
+    assert "[1, 3]" in subprocess.check_output([sys.executable, "-c", script], text=True)

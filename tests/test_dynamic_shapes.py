@@ -1,0 +1,101 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from converter import ConversionError, ConversionWarning, Input, load, to_trt, trace
+from tests.cases.case import Fn
+from tests.support import assert_matches, converts
+
+ROWS = Input(min=(1, 3), opt=(4, 3), max=(8, 3))
+
+
+def test_sizes_work_as_values():
+    def fn(x):
+        n = x.shape[0]
+        return x / n, x * n**-0.5, torch.arange(n) + n // 2, x + n % 3, x * min(n, 5)
+
+    m = converts(fn, torch.randn(4, 3), shapes=ROWS)
+    for n in range(1, 9):
+        assert_matches(m, Fn(fn), torch.randn(n, 3))
+
+
+def test_a_size_can_be_returned():
+    assert to_trt(Fn(lambda x: (x + 1, x.shape[0] * 2)).eval(), ROWS).simulate(torch.ones(3, 3))[1] == 6
+
+
+def test_a_call_outside_the_range_is_told_the_range():
+    with pytest.raises(ConversionError, match=r"1\.\.8"):
+        to_trt(nn.ReLU().eval(), ROWS).simulate(torch.ones(9, 3))
+
+
+@pytest.mark.parametrize("axes", [{0: "batch size"}, None], ids=["named", "found by tracing"])
+def test_shared_axes_must_be_equal(axes):
+    shape = Input(min=(1, 3), max=(8, 3), axes=axes)
+    m = to_trt(Fn(torch.add).eval(), [shape, shape])
+    assert_matches(m, Fn(torch.add), torch.randn(5, 3), torch.randn(5, 3))
+    with pytest.raises(ConversionError, match=r"same|=="):
+        m.simulate(torch.ones(2, 3), torch.ones(3, 3))
+
+
+def test_axes_of_one_name_need_one_range():
+    shapes = [Input(min=(1,), max=(high,), axes={0: "batch"}) for high in (4, 8)]
+    with pytest.raises(ConversionError, match="give them one range"):
+        to_trt(Fn(torch.add).eval(), shapes)
+
+
+def test_fixing_a_dynamic_axis_is_reported_with_its_line():
+    def fn(x):
+        y = x + 1
+        return y.reshape(4, 3)
+
+    with pytest.raises(ConversionError, match=r"fixes it at 4 at test_dynamic.*y.reshape\(4, 3\)"):
+        to_trt(Fn(fn).eval(), ROWS)
+
+
+def parity(x):
+    return x + 1 if x.shape[0] % 2 == 0 else x * 100
+
+
+def test_a_branch_on_a_size_is_checked_on_every_call_also_after_loading(tmp_path):
+    shape = Input(min=(2, 3), max=(8, 3))
+    with pytest.warns(ConversionWarning, match="branches on a size"):
+        to_trt(Fn(parity).eval(), shape, verify=False).save(tmp_path, simulation=True)
+        traced = trace(Fn(parity).eval(), shape)
+    assert_matches(load(tmp_path), Fn(parity), torch.randn(6, 3))
+    for run in (load(tmp_path).simulate, traced):
+        with pytest.raises(ConversionError, match=r"x.shape\[0\] % 2 == 0"):
+            run(torch.ones(5, 3))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        parity,
+        lambda x: x * 100 if x.shape[0] == 1 else x + 1,
+        lambda x: x * 100 if x.shape[0] > 6 else x + 1,
+        lambda x: x.squeeze() + 1,
+    ],
+    ids=["parity", "one", "large", "squeeze"],
+)
+def test_a_range_whose_end_takes_another_path_is_refused_even_unverified(fn):
+    with pytest.raises(ConversionError, match=r"(?s)test_dynamic_shapes.py.*takes another path"):
+        to_trt(Fn(fn).eval(), ROWS, verify=False)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x + x if x.shape[0] == 1 else x * 2, lambda x: x * 2 if x.shape[0] < 100 else x],
+    ids=["same result", "outside the range"],
+)
+def test_a_branch_that_makes_no_difference_leaves_no_guard(fn):
+    m = converts(fn, torch.randn(1, 3), shapes=ROWS)
+    assert m.report.guards == ()
+
+
+def test_a_skip_connection_accepts_just_the_sizes_that_pytorch_does():
+    model = Fn(lambda x: torch.cat([x, F.interpolate(F.max_pool2d(x, 2), scale_factor=2)], 1)).eval()
+    m = to_trt(model, Input(min=(1, 2, 4, 4), opt=(1, 2, 8, 8), max=(1, 2, 16, 16)))
+    assert_matches(m, model, torch.randn(1, 2, 6, 14))
+    with pytest.raises(ConversionError, match="right only where"):
+        m.simulate(torch.randn(1, 2, 7, 8))
