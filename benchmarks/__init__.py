@@ -1,0 +1,1 @@
+"""Benchmarks and long sweeps. `python -m benchmarks` runs the comparison with other routes."""

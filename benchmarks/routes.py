@@ -1,0 +1,54 @@
+"""The ways from a PyTorch model to a TensorRT engine that are compared. All use the same builder."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from converter import _trt, to_trt
+from converter.builder import Builder
+from converter.engine import Binding, Engine
+from converter.spec import Options
+
+Inputs = tuple[torch.Tensor, ...]
+
+
+def ours(model: nn.Module, inputs: Inputs, verify: bool) -> Engine:
+    return to_trt(model, list(inputs), verify=verify).engines[0]
+
+
+def through_onnx(model: nn.Module, inputs: Inputs, dynamo: bool = True) -> Engine:
+    """`torch.onnx.export`, then NVIDIA's parser."""
+    builder = Builder(Options())
+    trt, network = builder.backend.trt, builder.network
+    parser = trt.OnnxParser(network, builder.logger)
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "model.onnx")
+        torch.onnx.export(model, inputs, path, dynamo=dynamo, verbose=False)
+        if not parser.parse_from_file(path):
+            raise RuntimeError(parser.get_error(0).desc())
+        dtypes = {builder.backend.dtype(name): name for name in _trt.DTYPES}
+
+        def bindings(get: Callable[[int], Any], count: int) -> list[Binding]:
+            return [Binding(t.name, dtypes[t.dtype], tuple(t.shape)) for t in map(get, range(count))]
+
+        ends = (
+            bindings(network.get_input, network.num_inputs),
+            bindings(network.get_output, network.num_outputs),
+        )
+        return builder.build(*ends, profile={})
+
+
+OURS, VERIFIED, ONNX, LEGACY = "trt-converter", "trt-converter, verified", "ONNX", "ONNX, legacy exporter"
+ROUTES: dict[str, Callable[[nn.Module, Inputs], Engine]] = {
+    OURS: functools.partial(ours, verify=False),
+    VERIFIED: functools.partial(ours, verify=True),
+    ONNX: through_onnx,
+    LEGACY: functools.partial(through_onnx, dynamo=False),
+}
