@@ -19,6 +19,8 @@ aten = torch.ops.aten
 
 #: A Python number, or a symbolic one that depends on dynamic sizes.
 Scalar = Any
+#: TensorRT can only cast to and from these, so layers work on them as int32.
+BYTES = (torch.uint8, torch.int8)
 
 
 def _operator(op: Any, reflected: bool = False) -> Callable[..., Tensor]:
@@ -52,6 +54,8 @@ class Tensor:
         self.net, self.dtype = net, dtype
         #: The contents, if they are known at conversion time.
         self.value = value
+        #: The same before any cast between float types, for rules that compute with it.
+        self.unrounded: Any = value
         self._raw = raw
         self._shape = None if shape is None else net.sizes.simplify(shape)
         self._casts: dict[torch.dtype, Tensor] = {}
@@ -59,7 +63,9 @@ class Tensor:
     @property
     def trt(self) -> Any:
         """TensorRT's `ITensor`."""
-        if self._raw is None:
+        if self._raw is None and self.dtype in BYTES:
+            self._raw = self.net.layer("cast", self.to(torch.int32), self.dtype).get_output(0)
+        elif self._raw is None:
             self._raw = self.net.layer("constant", self.shape, self.net.weights(self)).get_output(0)
         return self._raw
 
@@ -115,8 +121,17 @@ class Tensor:
 
     def _cast(self, dtype: torch.dtype) -> Tensor:
         if self.value is not None:
-            return self.net.constant(self.value, dtype)
+            made = self.net.constant(self.value, dtype)
+            if self.is_floating_point() and dtype.is_floating_point:
+                made.unrounded = self.unrounded
+            return made
         return self.net.output(self.net.layer("cast", self, dtype), self._shape)
+
+    def as_bytes(self, dtype: torch.dtype) -> Tensor:
+        """An int32 tensor whose values all fit `dtype`, as that type. Later layers read the original."""
+        made = self.net.wrap(self.net.layer("cast", self, dtype).get_output(0), self._shape)
+        made._casts[torch.int32] = self
+        return made
 
     def reshape(self, *shape: Any) -> Tensor:
         sizes = list(shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape)
@@ -170,7 +185,8 @@ class Tensor:
         if mode is not None:
             layer.mode = getattr(self.net.trt.SampleMode, mode)
         if mode == "FILL":
-            layer.set_input(4, self.net.constant(fill, self.dtype).trt)
+            value = self.net.constant(fill, self.dtype)
+            layer.set_input(4, (value.to(torch.int32) if self.dtype in BYTES else value).trt)
         return self.net.output(layer, shape)
 
     def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> Tensor:

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention: TensorRT's fused layer where it applies, else two products and a softmax."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ import math
 import torch
 
 from ...errors import Unsupported
-from ..layers import reduce, where
+from ...graph import surely
+from ..layers import iota, reduce, where
 from ..registry import rule
-from ..tensor import Tensor
+from ..tensor import Scalar, Tensor
+from .matmul import product
+from .normalization import softmax
 
 aten = torch.ops.aten
 
@@ -23,21 +26,91 @@ def attention(
     dropout: float,
     causal: bool,
     *,
-    scale: float | None = None,
+    scale: Scalar | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if dropout or q.ndim != 4:
-        raise Unsupported("dropout is random")
-    net = q.net
-    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
-    layer = net.layer(
-        "attention", q, k, v, net.trt.AttentionNormalizationOp.SOFTMAX, causal, decomposable=True
-    )
+    if dropout:
+        raise Unsupported("its dropout is random; pass dropout_p=0 when the model is not training")
+    q = q * (_default_scale(q) if scale is None else scale)
     if mask is not None:
-        mask = mask.with_rank(4)
-        layer.mask = mask.expand(*mask.shape[:2], q.shape[2], k.shape[2]).trt
-    y = net.output(layer, (*q.shape[:-1], v.shape[-1]))
-    if mask is None:
-        return y
-    seen = mask if mask.dtype == torch.bool else mask != -math.inf
-    return where(reduce("MAX", seen.to(torch.int32), -1, True) > 0, y, 0)
+        mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
+        if causal:
+            mask, causal = _hide(mask, _past(q, k)), False
+    if _fuses(q, k, v, mask):
+        y = _fused(q, k, v, mask, causal)
+    else:
+        k, v = (_repeat_heads(x, q.shape[-3]) if enable_gqa else x for x in (k, v))
+        scores = product(q, k, transposed=True)
+        if (added := _past(q, k) if causal else mask) is not None:
+            scores = _hide(scores, added) if added.dtype == torch.bool else scores + added
+        y = product(softmax(scores, -1), v)
+    return y if mask is None else _zero_hidden_rows(y, mask)
+
+
+def _default_scale(q: Tensor) -> Tensor | float:
+    width = q.shape[-1]
+    if isinstance(width, int):
+        return max(width, 1) ** -0.5
+    return (q.net.constant(width, torch.float32) ** -0.5).to(q.dtype)
+
+
+def _past(q: Tensor, k: Tensor) -> Tensor:
+    return iota(q.shape[-2]).unsqueeze(1) >= iota(k.shape[-2])
+
+
+def _hide(x: Tensor, allowed: Tensor) -> Tensor:
+    return x & allowed if x.dtype == torch.bool else where(allowed, x, -math.inf)
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    *batch, own, tokens, width = x.shape
+    return (
+        x.unsqueeze(-3).expand(*batch, own, heads // own, tokens, width).reshape(*batch, heads, tokens, width)
+    )
+
+
+def _fuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """The layer takes (batch, heads, tokens, features), and broadcasts nothing but its mask."""
+    net, tensors = q.net, (q, k, v)
+    if not (net.backend.has_layer("attention") or net.backend.has_layer("attention_v2")):
+        return False
+    if not q.ndim == k.ndim == v.ndim <= 4 or (mask is not None and mask.ndim > q.ndim):
+        return False
+    batches, heads, _, widths = zip(*(_four_axes(x.shape) for x in tensors))
+    return (
+        net.sizes.fixed([*heads, *widths])
+        and not any(surely(x.numel() == 0) for x in tensors)
+        and all(surely(batch == batches[0]) for batch in batches)
+        and heads[1] == heads[2]
+        and heads[0] % heads[1] == 0
+        and widths[0] == widths[2]
+    )
+
+
+def _four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape if len(shape) == 4 else (*shape[:-2], *[1] * (4 - len(shape)), *shape[-2:])
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    net, trt = q.net, q.net.trt
+    if net.backend.has_layer("attention_v2"):
+        kind, flag = "attention_v2", trt.CausalMaskKind.UPPER_LEFT if causal else trt.CausalMaskKind.NONE
+    else:
+        kind, flag = "attention", causal
+    tensors = [x.reshape(_four_axes(x.shape)) for x in (q, k, v)]
+    # Unless it is decomposable, the build fails wherever there is no fused kernel, as in float32.
+    layer = net.layer(kind, *tensors, trt.AttentionNormalizationOp.SOFTMAX, flag, decomposable=True)
+    if mask is not None:  # it is documented to broadcast only over batch and heads
+        mask = mask.reshape(_four_axes(mask.with_rank(q.ndim).shape))
+        layer.mask = mask.expand(*mask.shape[:2], q.shape[-2], k.shape[-2]).trt
+    return net.output(layer, tensors[0].shape).reshape(q.shape)
+
+
+def _zero_hidden_rows(y: Tensor, mask: Tensor) -> Tensor:
+    """Where a query may see no key, a softmax gives NaN and PyTorch's attention gives zeros."""
+    hidden = False if mask.dtype == torch.bool else -math.inf
+    if mask.value is not None:
+        seen = (mask.value != hidden).any(-1, keepdim=True)
+        return y if seen.all() else where(y.net.constant(seen), y, 0.0)
+    seen = mask if mask.dtype == torch.bool else mask != hidden
+    return where(reduce("MAX", seen.to(torch.int32), -1, True) > 0, y, 0.0)

@@ -3,36 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from ...errors import Unsupported
-from ...graph import Size, surely
-from ..layers import activation, full
+from ...graph import surely
+from ..layers import full
 from ..registry import rule
 from ..tensor import Tensor
+from .spatial import padded, per_axis, per_channel
 
 aten = torch.ops.aten
-
-
-def per_axis(values: Any, rank: int) -> list[Any]:
-    """An argument that is given once, or once for each spatial axis."""
-    values = list(values) if isinstance(values, (list, tuple)) else [values]
-    return values * rank if len(values) == 1 else values
-
-
-def per_channel(values: Tensor, rank: int) -> Tensor:
-    """One value per channel, shaped to broadcast along axis 1."""
-    return values.reshape(1, values.numel(), *[1] * (rank - 2))
-
-
-def padded(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: float = 0) -> Tensor:
-    """`x` with its last axes padded, or cropped where an amount is negative."""
-    before, after = ([0] * (x.ndim - len(side)) + list(side) for side in (before, after))
-    sizes = [size + a + b for size, a, b in zip(x.shape, before, after)]
-    crops = all(surely(amount <= 0) for amount in (*before, *after))
-    return x.window([-amount for amount in before], sizes, mode=None if crops else "FILL", fill=fill)
 
 
 @rule(aten.convolution.default)
@@ -104,8 +85,3 @@ def _spread(weight: Tensor, dilation: Sequence[int]) -> Tensor:
         weight = padded(weight.unsqueeze(axis + 1), [0] * len(gaps), gaps)
         weight = weight.reshape(*front, size + d - 1, *back).narrow(axis, 0, size)
     return weight
-
-
-@rule(aten.relu.default)
-def relu(x: Tensor) -> Tensor:
-    return activation("RELU", x)
