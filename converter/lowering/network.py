@@ -17,9 +17,16 @@ from ..errors import Unsupported
 from ..graph import Size
 from ..spec import MAX_RANK
 from .sizes import Sizes
-from .tensor import Tensor
+from .tensor import BYTES, Tensor
 
 _CURRENT: contextvars.ContextVar[Network] = contextvars.ContextVar("network")
+#: Layers that only move elements. TensorRT does not take 8-bit integers in all of them.
+_MOVES = ("shuffle", "slice", "concatenation", "gather", "scatter", "select")
+
+
+def _byte_type(value: Any) -> torch.dtype | None:
+    value = value[0] if isinstance(value, list) and value else value
+    return value.dtype if isinstance(value, Tensor) and value.dtype in BYTES else None
 
 
 def current() -> Network:
@@ -35,6 +42,8 @@ class Network:
         self.sizes = Sizes(self)
         #: Traced decompositions, by operator and arguments.
         self.traces: dict[Any, Any] = {}
+        #: Layers that move 8-bit integers as int32, and the type that their output stands for.
+        self._widened: dict[int, tuple[Any, torch.dtype]] = {}
         self._numbers: dict[Any, Tensor] = {}
         self._dtypes = {
             getattr(self.trt.DataType, theirs): getattr(torch, ours) for ours, theirs in DTYPES.items()
@@ -52,24 +61,30 @@ class Network:
         """Call `add_<kind>` with these arguments, set these attributes, and return TensorRT's layer."""
         if not self.backend.has_layer(kind):
             raise Unsupported(f"TensorRT {self.backend.version} has no {kind} layer")
-        made = getattr(self.raw, f"add_{kind}")(*map(self._plain, args))
+        byte = next(filter(None, map(_byte_type, args)), None) if kind in _MOVES else None
+        made = getattr(self.raw, f"add_{kind}")(*(self._plain(a, widen=bool(byte)) for a in args))
         if made is None:
             self.check()
             raise Unsupported(f"TensorRT refused a {kind} layer")
         for name, value in attributes.items():
             setattr(made, name, self._plain(value))
+        if byte:
+            self._widened[id(made)] = made, byte
         return made
 
-    def _plain(self, value: Any) -> Any:
+    def _plain(self, value: Any, widen: bool = False) -> Any:
         if isinstance(value, list):
-            return [self._plain(item) for item in value]
+            return [self._plain(item, widen) for item in value]
+        if widen and _byte_type(value):
+            value = value.to(torch.int32)
         if isinstance(value, torch.dtype):
             return self.dtype(value)
         return value.trt if isinstance(value, Tensor) else value
 
     def output(self, layer: Any, shape: Sequence[Size] | None = None, index: int = 0) -> Tensor:
         """A layer's output. Give its shape where that is dynamic, to keep it related to the inputs'."""
-        return self.wrap(layer.get_output(index), shape)
+        made = self.wrap(layer.get_output(index), shape)
+        return made.as_bytes(self._widened[id(layer)][1]) if id(layer) in self._widened else made
 
     def wrap(self, raw: Any, shape: Sequence[Size] | None = None) -> Tensor:
         """An `ITensor` as a `Tensor`."""

@@ -37,6 +37,12 @@ def take_elements(x: Tensor, index: Tensor, dim: int) -> Tensor:
     return x.net.output(layer, index.shape)
 
 
+def put_elements(x: Tensor, index: Tensor, new: Tensor, dim: int) -> Tensor:
+    """The inverse of `take_elements`. Where indices repeat, the values must be equal."""
+    layer = x.net.layer("scatter", x, index, new, x.net.trt.ScatterMode.ELEMENT, axis=x.axis(dim))
+    return x.net.output(layer, x.shape)
+
+
 def put_along(x: Tensor, index: Tensor, new: Tensor, dim: int) -> Tensor:
     """The inverse of `take` for a vector of indices. Where they repeat, the values must be equal."""
     x, new = moved(x, dim, 0), moved(new, dim, 0)

@@ -1,0 +1,96 @@
+"""Operators on runs and classes of elements: repeats, bags and one-hot codes."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ...errors import Unsupported
+from ...graph import Size, surely
+from ..dispatch import call
+from ..layers import concat, full, iota, reduce, take, where
+from ..registry import rule
+from ..tensor import Tensor
+from .scatter import index_reduce
+from .shapes import flatten, replaced
+from .sorting import searchsorted
+
+aten = torch.ops.aten
+
+_MEAN, _MAX = 1, 2
+
+
+@rule(aten.repeat_interleave.self_int)
+def repeat_each(x: Tensor, count: Size, dim: int | None, *, output_size: Size | None = None) -> Tensor:
+    if dim is None or x.ndim == 0:
+        x, dim = flatten(x), 0
+    axis, length = x.axis(dim), x.shape[dim]
+    rows = x.reshape(math.prod(x.shape[: axis + 1]), 1, math.prod(x.shape[axis + 1 :]))
+    return rows.expand(-1, count, -1).reshape(replaced(x.shape, axis, length * count))
+
+
+@rule(aten.repeat_interleave.Tensor)
+def repeated_positions(counts: Tensor, *, output_size: Size | None = None) -> Tensor:
+    if counts.value is not None:
+        return counts.net.constant(torch.repeat_interleave(counts.value))
+    if output_size is None:
+        raise Unsupported("the length of its result depends on the counts; give it as output_size")
+    return searchsorted(call(aten.cumsum.default, counts, 0), iota(output_size), right=True).to(counts.dtype)
+
+
+@rule(aten.repeat_interleave.self_Tensor)
+def repeat_by(x: Tensor, counts: Tensor, dim: int | None, *, output_size: Size | None = None) -> Tensor:
+    if dim is None or x.ndim == 0:
+        x, dim = flatten(x), 0
+    if counts.value is not None and counts.numel() == 1:
+        return repeat_each(x, int(counts.value), dim)
+    return take(x, repeated_positions(counts.expand([x.shape[dim]]), output_size=output_size), dim)
+
+
+@rule(aten.one_hot.default)
+def one_hot(index: Tensor, classes: Size) -> Tensor:
+    if surely(classes == -1):
+        raise Unsupported("the number of classes depends on the values in a tensor; give it as num_classes")
+    return (index.unsqueeze(-1) == iota(classes)).to(torch.int64)
+
+
+@rule(aten.embedding_bag, aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag(
+    weight: Tensor,
+    index: Tensor,
+    offsets: Tensor,
+    scale_gradient: bool,
+    mode: int,
+    sparse: bool,
+    scales: Tensor | None,
+    include_last_offset: bool,
+    padding: int | None = None,
+) -> tuple[Tensor, None, None, None]:
+    """The other three results serve only the backward pass."""
+    bags, count, width = offsets.numel() - include_last_offset, index.numel(), weight.shape[1]
+    rows = take(weight, index, 0).to(torch.float32)
+    rows = rows if scales is None else rows * scales.unsqueeze(1)
+    skipped = -1 if padding is None or padding == -1 else padding % weight.shape[0]
+    counted = (index != skipped).unsqueeze(1)
+    rows = where(counted, rows, -math.inf if mode == _MAX else 0.0)
+    if _evenly_spaced(offsets, bags, count):
+        sizes = reduce("SUM", counted.to(torch.float32).reshape(bags, count // bags, 1), 1)
+        total = call(
+            aten.amax.default if mode == _MAX else aten.sum.dim_IntList, rows.reshape(bags, -1, width), [1]
+        )
+    else:  # what lies beyond the last offset goes to a spare bag
+        bag = searchsorted(offsets, iota(count), right=True) - 1
+        both, blank = (
+            concat([counted.to(torch.float32), rows], 1),
+            full([bags + 1, width + 1], 0, torch.float32),
+        )
+        both = index_reduce(blank, 0, bag, both, "amax" if mode == _MAX else "sum", include_self=False)
+        sizes, total = both.window([0, 0], [bags, 1]), both.window([0, 1], [bags, width])
+    return where(sizes > 0, total / sizes if mode == _MEAN else total, 0.0).to(weight.dtype), None, None, None
+
+
+def _evenly_spaced(offsets: Tensor, bags: Size, count: Size) -> bool:
+    if offsets.value is None or not isinstance(count, int) or not bags or not count or count % bags:
+        return False
+    return offsets.value.tolist() == list(range(0, count + 1, count // bags))[: offsets.numel()]
