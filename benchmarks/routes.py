@@ -6,7 +6,6 @@ import functools
 import os
 import tempfile
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -26,23 +25,22 @@ def ours(model: nn.Module, inputs: Inputs, verify: bool) -> Engine:
 def through_onnx(model: nn.Module, inputs: Inputs, dynamo: bool = True) -> Engine:
     """`torch.onnx.export`, then NVIDIA's parser."""
     builder = Builder(Options())
-    trt, network = builder.backend.trt, builder.network
-    parser = trt.OnnxParser(network, builder.logger)
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "model.onnx")
-        torch.onnx.export(model, inputs, path, dynamo=dynamo, verbose=False)
-        if not parser.parse_from_file(path):
-            raise RuntimeError(parser.get_error(0).desc())
-        dtypes = {builder.backend.dtype(name): name for name in _trt.DTYPES}
+    parser = builder.backend.trt.OnnxParser(builder.network, builder.logger)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            path = os.path.join(folder, "model.onnx")
+            torch.onnx.export(model, inputs, path, dynamo=dynamo, verbose=False)
+            if not parser.parse_from_file(path):
+                raise RuntimeError(parser.get_error(0).desc())
+            return builder.build(_bindings(builder, "input"), _bindings(builder, "output"), profile={})
+    finally:
+        del parser  # It crashes if it outlives the network.
 
-        def bindings(get: Callable[[int], Any], count: int) -> list[Binding]:
-            return [Binding(t.name, dtypes[t.dtype], tuple(t.shape)) for t in map(get, range(count))]
 
-        ends = (
-            bindings(network.get_input, network.num_inputs),
-            bindings(network.get_output, network.num_outputs),
-        )
-        return builder.build(*ends, profile={})
+def _bindings(builder: Builder, side: str) -> list[Binding]:
+    dtypes = {builder.backend.dtype(name): name for name in _trt.DTYPES}
+    tensors = map(getattr(builder.network, f"get_{side}"), range(getattr(builder.network, f"num_{side}s")))
+    return [Binding(tensor.name, dtypes[tensor.dtype], tuple(tensor.shape)) for tensor in tensors]
 
 
 OURS, VERIFIED, ONNX, LEGACY = "trt-converter", "trt-converter, verified", "ONNX", "ONNX, legacy exporter"

@@ -116,9 +116,13 @@ class Builder:
 
 
 def _figure(lines: list[str], kind: str) -> int:
-    """The builder logs a line for each GPU it builds for, and none where there is nothing to count."""
-    found = (re.search(rf"Total {kind} Memory:\s*(\d+)", line) for line in lines)
-    return max((int(match[1]) for match in found if match), default=0)
+    """The largest that the builder logged: without a GPU, the log is the only place to learn it."""
+    found = re.findall(rf"Total {kind} Memory:\s*(\d+)", "\n".join(lines))
+    if not found:
+        raise BuildError(
+            f"This TensorRT did not log 'Total {kind} Memory', so it is not supported. Use another."
+        )
+    return max(map(int, found))
 
 
 def _tidy(error: str) -> str:
