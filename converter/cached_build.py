@@ -60,7 +60,11 @@ def _contents(network: simulator.Network) -> Iterator[Any]:
     def wires(group: Sequence[Any]) -> list[Any]:
         return [wire and (numbers.setdefault(wire, len(numbers)), wire) for wire in group]
 
-    ends = {"inputs": wires(network.inputs), "outputs": wires(network.outputs), "layers": None}
+    ends: dict[str, Any] = {
+        "inputs": wires(network.inputs),
+        "outputs": wires(network.outputs),
+        "layers": None,
+    }
     yield repr(vars(network) | ends).encode()
     for layer in network.layers:
         weights = {role: (each.dtype, each.count) for role, each in layer.weights.items()}
@@ -86,10 +90,12 @@ def _settings(builder: Builder) -> Iterator[Any]:
 def _versions(builder: Builder) -> Iterator[Any]:
     yield builder.backend.name, builder.backend.version, torch.__version__, _own_source()
     # A user's rule may set something on a layer that is not read back.
-    outside = {
-        rule for rule in RULES.values() if not str(getattr(rule, "__module__", "")).startswith("converter.")
-    }
-    yield sorted(map(_source, outside))
+    rules = {getattr(rule, "func", rule) for rule in RULES.values()}  # what a `partial` wraps
+    yield sorted(_source(rule) for rule in rules if not _is_ours(rule))
+
+
+def _is_ours(rule: Any) -> bool:
+    return str(getattr(rule, "__module__", "")).startswith("converter.")
 
 
 def _source(rule: Any) -> str:

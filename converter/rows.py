@@ -25,9 +25,9 @@ _Mixed = Callable[[dict[str, Any], str, int], Any]
 _MIXED: dict[str, _Mixed] = {}
 
 #: These keep the order of the elements.
-_RESHAPES = {"reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
+RESHAPES = {"reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 #: These repeat one value along a new batch axis, whose size they may be told.
-_FILLS = {"expand", "full", "zeros", "ones", "new_full", "new_zeros", "new_ones"}
+FILLS = {"expand", "full", "zeros", "ones", "new_full", "new_zeros", "new_ones"}
 
 
 def _declare(names: str, mixed: _Mixed) -> None:
@@ -50,8 +50,8 @@ def _along(given: dict[str, Any], name: str, rank: int) -> Any:
 # Any of these that cuts or drops the batch axis changes its size, which is checked for every operator.
 _declare(
     "_to_copy expand expand_as permute transpose t movedim slice select unbind stack split split_with_sizes "
-    "chunk zeros_like ones_like full_like masked_fill where dropout relu6 hardtanh hardswish hardsigmoid "
-    "leaky_relu elu gelu silu mish softplus __and__ __or__",
+    "chunk index zeros_like ones_like full_like masked_fill where dropout relu6 hardtanh hardswish "
+    "hardsigmoid leaky_relu elu gelu silu mish softplus __and__ __or__",
     lambda given, name, rank: (),
 )
 _declare(
@@ -77,6 +77,16 @@ for _pool in "max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool":
     _declare(f"{_pool}1d", _last(lambda given, rank: 1))
     _declare(f"{_pool}2d", _last(lambda given, rank: 2))
     _declare(f"{_pool}3d", _last(lambda given, rank: 3))
+
+
+def keeps_apart(node: fx.Node, source: fx.Node, axis: int) -> bool:
+    """Whether an ATen call is known not to mix the rows along one axis of its argument `source`."""
+    name = node.target.overloadpacket.__name__
+    if name not in _MIXED:
+        return torch.Tag.pointwise in node.target.tags
+    given = arguments(node)
+    keys = [key for key, argument in given.items() if any(a is source for a in pytree.tree_leaves(argument))]
+    return all(axis not in _MIXED[name](given, key, val(source).ndim) for key in keys)
 
 
 class _Unproven(Exception):
@@ -119,18 +129,30 @@ class _Proof:
     def __init__(self, batch: sympy.Symbol) -> None:
         self._batch = batch
         self._rows: dict[fx.Node, _Rows] = {}
+        #: `arange(batch)` and its reshapes. They may only pick each row's own data, as in `x[arange(n), i]`.
+        self._numbering: set[fx.Node] = set()
 
     def follow(self, node: fx.Node) -> None:
         name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
         sources = [source for source in node.all_input_nodes if source in self._rows]
         results = [leaf for leaf in pytree.tree_leaves(val(node)) if isinstance(leaf, torch.Tensor)]
-        if node.op == "output" or name in ("sym_size", "sym_numel") or not (sources or results):
+        if name in ("sym_size", "sym_numel") or not (sources or results):
+            return
+        if node.target is torch.ops.aten.arange.default and self._varies(val(node.args[0])):
+            _require(_expression(val(node.args[0])) == self._batch)
+            self._rows[node] = _Rows(1, 1)
+            self._numbering.add(node)
+            return
+        if name != "index" and self._numbering.intersection(sources):
+            _require(name in RESHAPES and node.args[0] in self._numbering)
+            self._numbering.add(node)
+        if node.op == "output":
             return
         if node.target is operator.getitem and sources:
             self._rows[node] = self._rows[sources[0]]
             return
         # The batch size may give a tensor its shape. As a number in the arithmetic it would change every row.
-        shapes = name in _RESHAPES | _FILLS
+        shapes = name in RESHAPES | FILLS
         numbers = [
             a for a in val([*node.args, *node.kwargs.values()]) if not (shapes and isinstance(a, list))
         ]
@@ -140,14 +162,16 @@ class _Proof:
         widths = {self._place(result)[1] for result in results}
         _require(len(widths) == 1)
         width = widths.pop()
-        if node.op == "placeholder" or (name in _FILLS and (name != "expand" or not sources)):
+        if node.op == "placeholder" or (name in FILLS and (name != "expand" or not sources)):
             self._rows[node] = _Rows(1, width)
             return
         _require(name and sources and node.target.namespace == "aten")
-        if name in _RESHAPES:
+        if name == "index":
+            self._check_indices(*node.args)
+        if name in RESHAPES:
             rows = self._reshaped(node.args[0], results[0])
         else:
-            rows = self._kept(node, name, sources)
+            rows = self._kept(node, sources)
         _require(rows.outer * rows.inner == width)
         self._rows[node] = rows
 
@@ -171,13 +195,16 @@ class _Proof:
         _require(outer.is_integer and (width / outer).is_integer)
         return _Rows(outer, width / outer)
 
-    def _kept(self, node: fx.Node, name: str, sources: list[fx.Node]) -> _Rows:
-        _require(name in _MIXED or torch.Tag.pointwise in node.target.tags)
-        given = arguments(node)
-        for key, argument in given.items() if name in _MIXED else ():
-            for source in pytree.tree_leaves(argument):
-                if isinstance(source, fx.Node) and source in self._rows:
-                    _require(self._place(val(source))[0] not in _MIXED[name](given, key, val(source).ndim))
+    def _check_indices(self, source: fx.Node, indices: list[fx.Node | None]) -> None:
+        _require(source not in self._numbering)
+        axis = self._place(val(source))[0] if source in self._rows else None
+        for position, index in enumerate(indices):
+            if index is not None:
+                _require(val(index).dtype in (torch.int32, torch.int64))  # A mask may span several axes.
+                _require((index in self._numbering) == (position == axis))
+
+    def _kept(self, node: fx.Node, sources: list[fx.Node]) -> _Rows:
+        _require(all(keeps_apart(node, source, self._place(val(source))[0]) for source in sources))
         layouts = {self._rows[source] for source in sources}
         _require(len(layouts) == 1)
         return layouts.pop()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from converter import Input, VerificationError, _trt, files, to_trt
+from converter import Input, VerificationError, _trt, cached_build, files, to_trt
 from converter.builder import Builder
 from converter.cache import Cache
 from converter.errors import ConversionWarning, InputError
@@ -164,7 +164,10 @@ def test_a_damaged_entry_is_built_again(builds, tmp_path):
     assert builds(small()) and not builds(small())
 
 
-def test_another_process_finds_the_same_key(builds, tmp_path):
+def test_another_process_finds_the_same_key(builds, tmp_path, monkeypatch):
+    # Rules that other tests have registered here would be part of the key.
+    monkeypatch.setattr(cached_build, "RULES", {})
+    cached_build._own_source.cache_clear()
     code = (
         "import sys; from tests.test_cache import *; to_trt(small(), SHAPE, cache=sys.argv[1], verify=False)"
     )

@@ -38,6 +38,7 @@ INDEPENDENT = {
     "attention": heads,
     "class token": lambda x: torch.cat([TABLE[:1, :1].expand(x.shape[0], -1, -1), x], 1)[:, 0],
     "folded into the batch": lambda x: F.layer_norm(x.reshape(-1, 6), [6]).softmax(-1).view_as(x),
+    "each row's own": lambda x: x[torch.arange(x.shape[0])[:, None], x[:, :2, 0].gt(0).long()],
     "sequence first": sequence_first,
     "products": lambda x: (x @ x.transpose(1, 2)).chunk(2, 1)[1].mean((1, 2)),
 }
@@ -50,6 +51,12 @@ MIXED = {
     "scaled by the batch": lambda x: x / x.shape[0],
     "filled with the batch": lambda x: x + torch.full(x.shape, x.shape[0]),
     "by position": lambda x: x + TABLE[: x.shape[0]],
+    "numbered": lambda x: x + torch.arange(x.shape[0])[:, None, None],
+    "looked up by number": lambda x: x + TABLE[torch.arange(x.shape[0])],
+    "the next row": lambda x: x[torch.arange(x.shape[0]) - 1],
+    "a row chosen by the data": lambda x: x[-x[:, 0, 0].abs().gt(0).long()],
+    "only the numbers": lambda x: torch.arange(x.shape[0]).unsqueeze(1),
+    "numbers by number": lambda x: (numbers := torch.arange(x.shape[0]))[numbers],
     "first row": lambda x: x + x[:1],
     "similarities": lambda x: (x[:, 0] @ x[:, 0].T) @ x[:, 1],
     "attention across rows": lambda x: F.scaled_dot_product_attention(*[x.transpose(0, 1)] * 3).transpose(
