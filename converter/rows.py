@@ -168,10 +168,7 @@ class _Proof:
         _require(name and sources and node.target.namespace == "aten")
         if name == "index":
             self._check_indices(*node.args)
-        if name in RESHAPES:
-            rows = self._reshaped(node.args[0], results[0])
-        else:
-            rows = self._kept(node, sources)
+        rows = self._reshaped(node.args[0], results[0]) if name in RESHAPES else self._kept(node, sources)
         _require(rows.outer * rows.inner == width)
         self._rows[node] = rows
 
