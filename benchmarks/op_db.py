@@ -136,7 +136,7 @@ def _simulate(samples: Sequence[Sample], build: bool) -> list[torch.Tensor]:
 
 
 def compare(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
-    """Raise `AssertionError` unless dtypes, shapes, integers, NaNs and infinities are equal, and floats close."""
+    """Raise `AssertionError` unless floats are close, and all else, even NaN and dtypes, is equal."""
     assert len(found) == len(expected), f"{len(found)} results instead of {len(expected)}"
     for got, want in zip(found, expected):
         rtol = atol = 0.0

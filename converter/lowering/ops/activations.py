@@ -10,7 +10,7 @@ from ..numerics import is_number, widened
 from ..registry import rule
 from ..tensor import Scalar, Tensor
 from .arithmetic import clamp
-from .unary import log1p
+from .unary import expm1, log1p
 
 aten = torch.ops.aten
 
@@ -22,9 +22,29 @@ def relu(x: Tensor) -> Tensor:
 
 @rule(aten.hardtanh.default)
 def hardtanh(x: Tensor, low: Scalar = -1, high: Scalar = 1) -> Tensor:
-    if x.is_floating_point() and is_number(low) and is_number(high) and low <= high:
+    fixed = x.is_floating_point() and is_number(low) and is_number(high) and low <= high
+    # TensorRT 10 is reported to drop the upper bound of a clip from 0 that it fuses into a matrix product.
+    if fixed and not (low == 0 and _follows_product(x)):
         return activation("CLIP", x, alpha=low, beta=high)
     return clamp(x, *(x.net.constant(bound, x.dtype) for bound in (low, high)))
+
+
+def _follows_product(x: Tensor) -> bool:
+    """Whether `x` comes from a matrix product, through nothing but layers that could be fused with it."""
+    network, wanted = x.net.raw, {x.trt.name}
+    for index in reversed(range(network.num_layers)):
+        layer = network.get_layer(index)
+        if not layer.num_outputs or layer.get_output(0).name not in wanted:
+            continue
+        wanted.remove(layer.get_output(0).name)
+        kind = x.net.trt.ILayer.type.__get__(layer).name  # an activation layer hides this attribute
+        if kind in ("MATRIX_MULTIPLY", "EINSUM"):
+            return True
+        if kind in ("ELEMENTWISE", "SCALE", "SHUFFLE", "CAST", "IDENTITY"):
+            wanted.update(layer.get_input(i).name for i in range(2 if kind == "ELEMENTWISE" else 1))
+        if not wanted:
+            break
+    return False
 
 
 @rule(aten.relu6.default)
@@ -62,6 +82,13 @@ def leaky_relu(x: Tensor, slope: Scalar = 0.01) -> Tensor:
     return activation("LEAKY_RELU", x, alpha=slope) if is_number(slope) else where(x > 0, x, x * slope)
 
 
+@rule(aten.rrelu.default)
+def rrelu(x: Tensor, low: float, high: float, training: bool, generator: None) -> Tensor:
+    if training:
+        raise Unsupported("it is random in training mode")
+    return leaky_relu(x, (low + high) / 2)
+
+
 @rule(aten.prelu.default)
 def prelu(x: Tensor, slopes: Tensor) -> Tensor:
     slopes = slopes.reshape([slopes.numel() if axis == 1 else 1 for axis in range(x.ndim)])
@@ -71,9 +98,7 @@ def prelu(x: Tensor, slopes: Tensor) -> Tensor:
 @rule(aten.elu.default)
 def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     if input_scale != 1:
-        x = where(x > 0, x, x * input_scale)
-    if input_scale < 0:
-        raise Unsupported("its input scale is negative")
+        return where(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale))
     return activation("ELU", x, alpha=alpha) if scale == 1 else activation("SELU", x, alpha=alpha, beta=scale)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import torch
@@ -99,27 +100,23 @@ def fmod(x: Tensor, y: Tensor | Scalar) -> Tensor:
         return a - elementwise("DIV", a, b) * b
     a, b = operands(x, y, dtype=torch.float32)
     rest, step = abs(a), abs(b)
-    if is_number(y) and abs(math.frexp(y)[0]) == 0.5:  # a power of two, with which nothing rounds
+    if is_number(y) and abs(y) >= 1 and abs(math.frexp(y)[0]) == 0.5:  # with a power of two, nothing rounds
         rest = rest - unary("FLOOR", rest / step) * step
     else:
-        for _ in range(2):  # each round takes 22 bits off the quotient
-            rest = _less_multiple(rest, step)
+        # Subtract the nearest multiple in pieces whose products are exact, fused with the subtraction or not.
+        pieces = _halves(step)
+        for _ in range(6):  # each round takes 22 bits off the quotient
+            for count, piece in itertools.product(_halves(unary("ROUND", rest / step)), pieces):
+                rest = rest - count * piece
         rest = where(rest < 0, rest + step, rest)
     return where(abs(a) < step, a, where(a < 0, -rest, rest)).to(dtype)
 
 
-def _less_multiple(x: Tensor, step: Tensor) -> Tensor:
-    """`x` less the nearest multiple of `step`, exactly: the product is summed from halves that do not round."""
-    count = unary("ROUND", x / step)
-    (a, b), (c, d) = _halves(count), _halves(step)
-    product = count * step
-    return (x - product) - ((((a * c - product) + a * d) + b * c) + b * d)
-
-
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
     """Two floats of 12 significant bits whose sum is `x`."""
-    spread = x * 4096.0 + x  # a power of two, so that a fused multiply-add rounds the same way
-    high = spread - (spread - x)
+    small = x * 2.0**-13
+    spread = x * 0.5 + small
+    high = (spread - (spread - small)) * 2.0**13
     return high, x - high
 
 
@@ -132,8 +129,10 @@ def power(x: Tensor | Scalar, y: Tensor | Scalar) -> Tensor:
     if y == 0:
         return full(x.shape, 1, dtype)
     if y in (1, 2, 3, 4) or (y > 0 and not dtype.is_floating_point):
-        half = power(x, int(y) // 2) if y > 1 else None
-        return x if half is None else half * half * x if y % 2 else half * half
+        if y == 1:
+            return x
+        half = power(x, int(y) // 2)
+        return half * half * x if y % 2 else half * half
     if not dtype.is_floating_point:
         return _integer_power(x, y, dtype)
     if y in (-0.5, -1, -2):
@@ -145,10 +144,10 @@ def _integer_power(x: Tensor | Scalar, y: Tensor | Scalar, dtype: torch.dtype) -
     """By repeated squaring, as TensorRT's power goes through floats. Exact wherever the result fits."""
     base, exponent = operands(*operands(x, y, dtype=dtype), dtype=torch.int64)
     result = where(exponent % 2 == 1, base, 1)
-    square, left = base, exponent
+    squared, left = base, exponent
     for _ in range(6):  # from an exponent of 128 on, all but -1, 0 and 1 have long overflowed
-        square, left = square * square, left // 2
-        result = where(left % 2 == 1, result * square, result)
+        squared, left = squared * squared, left // 2
+        result = where(left % 2 == 1, result * squared, result)
     vanishes = ((exponent < 0) & (abs(base) != 1)) | ((exponent > 127) & (base % 2 == 0))
     return where(vanishes, 0, result).to(dtype)
 

@@ -100,9 +100,8 @@ def _extreme(op: str, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Te
     if not x.is_floating_point():
         return reduce(op, x if x.dtype == torch.int64 else x.to(torch.int32), dims, keepdim).to(x.dtype)
     # TensorRT may skip a NaN.
-    return where(
-        any_of(isnan(x), dims or (0 if dims == 0 else None), keepdim), math.nan, reduce(op, x, dims, keepdim)
-    )
+    spoiled = any_of(isnan(x), axes_of(x, dims), keepdim)
+    return where(spoiled, math.nan, reduce(op, x, dims, keepdim))
 
 
 amax = rule(aten.amax.default, aten.max.default)(functools.partial(_extreme, "MAX"))
@@ -114,10 +113,10 @@ def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tupl
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
-def _position(op: str, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def position(op: str, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """Of the first extreme value, or the first NaN. TensorRT's TopK promises neither."""
     if dim is None or x.ndim == 0:
-        return _position(op, x.reshape(x.numel()), 0).reshape([1] * x.ndim if keepdim else [])
+        return position(op, x.reshape(x.numel()), 0).reshape([1] * x.ndim if keepdim else [])
     x, axis = x if x.is_floating_point() or x.dtype == torch.int64 else x.to(torch.int32), x.axis(dim)
     length = x.shape[axis]
     index = iota(length).to(torch.int32).reshape([length] + [1] * (x.ndim - axis - 1))
@@ -129,11 +128,11 @@ def _position(op: str, x: Tensor, dim: int | None = None, keepdim: bool = False)
 
 
 def _extreme_and_position(op: str, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    return _extreme(op, x, dim, keepdim), _position(op, x, dim, keepdim)
+    return _extreme(op, x, dim, keepdim), position(op, x, dim, keepdim)
 
 
-rule(aten.argmax.default)(functools.partial(_position, "MAX"))
-rule(aten.argmin.default)(functools.partial(_position, "MIN"))
+rule(aten.argmax.default)(functools.partial(position, "MAX"))
+rule(aten.argmin.default)(functools.partial(position, "MIN"))
 rule(aten.max.dim)(functools.partial(_extreme_and_position, "MAX"))
 rule(aten.min.dim)(functools.partial(_extreme_and_position, "MIN"))
 

@@ -103,7 +103,7 @@ def digamma(x: Tensor) -> Tensor:
 
 
 def _hurwitz(s: Tensor, q: Tensor) -> Tensor:
-    """The sum of (q + k) ** -s over k = 0, 1, ... for q > 0: eight terms, then Euler and Maclaurin's formula."""
+    """The sum of (q + k) ** -s over k = 0, 1, ..., for q > 0: eight terms, then Euler-Maclaurin."""
     far = q + 8
     last = far**-s
     total, term = far ** (1 - s) / (s - 1) + last / 2, last * s / far
@@ -121,7 +121,9 @@ def zeta(x: Tensor | Scalar, y: Tensor | Scalar) -> Tensor:
     below = (1 - 2 * (s % 2)) * (_hurwitz(s, (whole + 1) - q) - _hurwitz(s, 1 - q))
     total = _hurwitz(s, where(q < 0, q - whole, q))
     total = where(q < 0, where(s == unary("FLOOR", s), total + below, math.nan), total)
-    total = where(s < 1, math.nan, where((s == 1) | ((q <= 0) & (q == whole)), math.inf, total))
+    total = where(
+        (s < 1) | (q == math.inf), math.nan, where((s == 1) | ((q <= 0) & (q == whole)), math.inf, total)
+    )
     return total.to(floating(result_type(x, y)))
 
 

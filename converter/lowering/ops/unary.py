@@ -7,12 +7,13 @@ import math
 
 import torch
 
-from ..layers import activation, elementwise, floating, unary, where
-from ..numerics import is_negative, isinf, polynomial, widened
+from ..layers import activation, elementwise, floating, take, unary, where
+from ..numerics import is_negative, isinf, isnan, operands, polynomial, widened
 from ..registry import rule
 from ..tensor import Tensor
 
 aten, prims = torch.ops.aten, torch.ops.prims
+_TRIGONOMETRIC = ("sin", "cos", "tan", "asin", "acos", "atan")
 
 
 def _real(op: str, x: Tensor) -> Tensor:
@@ -23,23 +24,7 @@ def _rounding(op: str, x: Tensor) -> Tensor:
     return unary(op, x) if x.is_floating_point() else x
 
 
-for _name in [
-    "exp",
-    "log",
-    "sqrt",
-    "sin",
-    "cos",
-    "tan",
-    "sinh",
-    "cosh",
-    "asin",
-    "acos",
-    "atan",
-    "asinh",
-    "acosh",
-    "atanh",
-    "erf",
-]:
+for _name in (*_TRIGONOMETRIC, *(f"{name}h" for name in _TRIGONOMETRIC), "exp", "log", "sqrt", "erf"):
     rule(getattr(aten, _name).default, getattr(prims, _name))(functools.partial(_real, _name.upper()))
 for _name in ("floor", "ceil", "round"):
     rule(getattr(aten, _name).default, getattr(prims, _name))(functools.partial(_rounding, _name.upper()))
@@ -132,3 +117,36 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
 @widened
 def logaddexp(x: Tensor, y: Tensor) -> Tensor:
     return where(x == y, x + math.log(2), elementwise("MAX", x, y) + log1p(unary("EXP", -abs(x - y))))
+
+
+@rule(aten.angle.default)
+@widened
+def angle(x: Tensor) -> Tensor:
+    return where(isnan(x), x, where(x < 0, math.pi, 0.0))
+
+
+def _binade(size: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest power of two that a positive float32 is not below, and its exponent."""
+    powers = size.net.constant(2.0 ** torch.arange(-149, 128, dtype=torch.float64), torch.float32)
+    guess = unary("ROUND", unary("LOG", size) * (1 / math.log(2)))
+    guess = where(guess > -149, where(guess < 127, guess, 127), -149).to(torch.int32)
+    power = take(powers, guess + 149, 0)
+    return where(size < power, power * 0.5, power), where(size < power, guess - 1, guess)
+
+
+@rule(aten.frexp.Tensor, prims.frexp)
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    wide = x.to(torch.float32)
+    (power, exponent), regular = _binade(abs(wide)), (abs(x) > 0) & ~isinf(x)
+    return where(regular, wide / power * 0.5, wide).to(x.dtype), where(regular, exponent + 1, 0)
+
+
+@rule(aten.nextafter.default, prims.nextafter)
+def nextafter(start: Tensor, goal: Tensor) -> Tensor:
+    dtype = operands(start, goal)[0].dtype
+    limits, (x, y) = torch.finfo(dtype), operands(*operands(start, goal), dtype=torch.float32)
+    power, inward = _binade(abs(x))[0], (x > 0) == (y < x)
+    power = where(inward & (power == abs(x)), power * 0.5, power)
+    step = elementwise("MAX", power, limits.tiny) * limits.eps
+    moved = where(isinf(x), sign(x) * limits.max, where(y > x, x + step, x - step))
+    return where(isnan(y) | (x == y), y, moved).to(dtype)
