@@ -23,7 +23,14 @@ Row = dict[str, Any]
 
 #: Loaded before the clock starts, for every route alike: a user pays for imports once, not per model.
 _PRELOADED = [
-    *("benchmarks.conversion", "converter.api", "tensorrt_rtx", "tensorrt", "torch._dynamo", "torch.onnx"),
+    *(
+        "benchmarks.conversion",
+        "converter.api",
+        "tensorrt_rtx",
+        "tensorrt",
+        "torch.export._trace",
+        "torch.onnx",
+    ),
     *("onnx", "onnxscript", "torch.onnx._internal.exporter._compat", "torchvision", "timm"),
     "transformers.modeling_utils",
 ]

@@ -25,16 +25,13 @@ def ours(model: nn.Module, inputs: Inputs, verify: bool) -> Engine:
 def through_onnx(model: nn.Module, inputs: Inputs, dynamo: bool = True) -> Engine:
     """`torch.onnx.export`, then NVIDIA's parser."""
     builder = Builder(Options())
-    parser = builder.backend.trt.OnnxParser(builder.network, builder.logger)
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            path = os.path.join(folder, "model.onnx")
-            torch.onnx.export(model, inputs, path, dynamo=dynamo, verbose=False)
-            if not parser.parse_from_file(path):
-                raise RuntimeError(parser.get_error(0).desc())
-            return builder.build(_bindings(builder, "input"), _bindings(builder, "output"), profile={})
-    finally:
-        del parser  # It crashes if it outlives the network.
+    parser = builder.onnx_parser()
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "model.onnx")
+        torch.onnx.export(model, inputs, path, dynamo=dynamo, verbose=False)
+        if not parser.parse_from_file(path):
+            raise RuntimeError(parser.get_error(0).desc())
+        return builder.build(_bindings(builder, "input"), _bindings(builder, "output"), profile={})
 
 
 def _bindings(builder: Builder, side: str) -> list[Binding]:

@@ -72,6 +72,11 @@ class Builder:
             for index, target in enumerate(self.targets):
                 self.config.set_compute_capability(getattr(trt.ComputeCapability, target.upper()), index)
 
+    def onnx_parser(self) -> Any:
+        """NVIDIA's parser, for this network. It is freed after the network, whose recorder it would touch."""
+        self.network.error_recorder = None
+        return self.backend.trt.OnnxParser(self.network, self.logger)
+
     def take_errors(self) -> list[str]:
         """What TensorRT has objected to since this was last called."""
         errors, _heard.errors = _heard.errors, []
