@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from . import pipeline, simulator, store
+from . import kernels, pipeline, simulator, store
 from .cache import Cache
 from .calling import read_inputs
 from .capture.copying import private_copy
+from .comparison import Comparison
 from .engine import Engine
 from .errors import InputError
 from .module import TRTModule
@@ -25,10 +26,18 @@ def to_trt(
     model: nn.Module,
     input_shape: Any,
     *,
-    precision: str = "fp32",
+    precision: str = "auto",
+    calibration: Iterable[Any] | str | os.PathLike[str] | None = None,
+    weight_only: str | None = None,
+    module_precision: Mapping[str, str] | None = None,
+    io_dtype: Any = None,
+    max_error: float | None = None,
     tf32: bool = False,
+    memory_budget: int | str | None = None,
+    weight_budget: int | str | None = None,
     target: str | Sequence[str] | None = None,
     backend: str = "auto",
+    fallback: bool | Sequence[Any] = False,
     verify: bool = True,
     cache: str | os.PathLike[str] | Cache | None = None,
 ) -> TRTModule:
@@ -37,18 +46,38 @@ def to_trt(
     Args:
         model: any module that `torch.export` can trace.
         input_shape: a shape, a tensor or an `Input`; or a list (positional) or dict (keyword) of these.
-        precision: "fp32" or "fp16". Inputs and outputs keep the model's dtypes.
+        precision: "fp32", "fp16", "bf16", "int8" or "fp8". "auto" is that of the model's weights, which is
+            fp32 unless they were cast. What would overflow stays in fp32 (docs/precision.md).
+        calibration: real inputs, as an iterable or the path of .npy files or an .npz. int8 and fp8 need
+            them, and fp16 takes its ranges from them instead of from the example.
+        weight_only: "int8" or "int4", to quantize the weights of linear layers and nothing else.
+        module_precision: a float precision for some modules, such as {"head": "fp32", "*.norm": "fp32"}.
+        io_dtype: the dtype of all float inputs and outputs. By default they keep the model's.
+        max_error: raise if the outputs are further than this from the original model's.
         tf32: let fp32 matrix products round their operands to TF32.
+        memory_budget: a cap on the activation memory of one call, such as "256MiB" or a number of bytes.
+            Layers are split into tiles to meet it (docs/memory.md).
+        weight_budget: keep only this much of the weights on the GPU, and stream the rest from the host.
         target: the GPUs to build for, such as "sm86". By default this GPU; with none, SM 80 and later.
         backend: "tensorrt", "rtx", or "auto" for standard TensorRT where it is installed and usable.
+        fallback: True leaves in PyTorch what does not convert. A list of module paths, module classes and
+            operators leaves those there as well (docs/fallback.md).
         verify: compare with PyTorch before returning, and raise on a mismatch.
         cache: a folder that keeps built engines, so that the same network is built once (docs/files.md).
     """
     options = Options(
         precision=precision,
+        calibration=calibration,
+        weight_only=weight_only,
+        module_precision=module_precision,
+        io_dtype=io_dtype,
+        max_error=max_error,
         tf32=tf32,
+        memory_budget=memory_budget,
+        weight_budget=weight_budget,
         target=target,
         backend=backend,
+        fallback=fallback,
         verify=verify,
         cache=cache,
     )
@@ -60,18 +89,24 @@ def check(model: nn.Module, input_shape: Any, **options: Any) -> Support:
     return pipeline.check(model, input_shape, Options.of(options))
 
 
+def compare(model: nn.Module, input_shape: Any, **options: Any) -> Comparison:
+    """Each module's error under these options of `to_trt`, and where it first grows. Nothing is built."""
+    return pipeline.compare(model, input_shape, Options.of(options))
+
+
 def verify(m: TRTModule, model: nn.Module, input_shape: Any) -> Verification:
     """Check a converted model against `model` on these inputs. A mismatch raises `VerificationError`."""
     if not isinstance(m, TRTModule):
         raise InputError(f"verify takes the result of to_trt or load first, not a {type(m).__name__}.")
     program, inputs = m._executor.program, read_inputs(model, input_shape)
-    return pipeline.verify(program, private_copy(model), inputs.named_as(program.calling), m.report.precision)
+    return pipeline.verify(program, private_copy(model), inputs.named_as(program.calling), m.report)
 
 
 def load(folder: str | os.PathLike[str], **runtime_options: Any) -> TRTModule:
     """Open a folder written by `save`. The options are `cuda_graphs` and `max_contexts` (docs/runtime.md)."""
     with store.opened(folder) as saved:
         program, networks = saved.program(), iter(saved.simulation() or ())
+    kernels.register(program.engines)
     store.check_version(program)
     steps = tuple(
         dataclasses.replace(step, network=simulator.loads(data))

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from torch import fx, nn
 
-from . import _trt, progress, rows, verification
-from .build import Piece, bindings, build_engine, lower_piece
+from . import _trt, padding, precision, progress, rows, verification
+from .budget import build_engines
+from .build import Piece, bindings, lower_piece
 from .builder import choose_backend, choose_targets
 from .calling import Inputs
 from .capture import Capture, capture
 from .capture.copying import private_copy
 from .capture.failures import run_eagerly
-from .engine import Binding, Engine
-from .errors import BuildError
+from .comparison import Comparison
+from .engine import Binding
+from .errors import BuildError, InputError
 from .execution import Executor
+from .extensions import PADDED_FORMS
+from .fallback import Built, build_steps
 from .graph import val
-from .passes import precision
+from .partition import partition
+from .partition.named import is_named
 from .passes.fold import fold
+from .passes.precision import summary
 from .program import Program
 from .report import Report, Verification
 from .room import check_room
@@ -29,51 +37,88 @@ from .runtime import cuda_torch
 from .runtime.checks import describe
 from .spec import Options
 from .support import Support
+from .verification.conversion import reference_for, verify_conversion, verify_distance
+from .verification.layers import compare_layers
 from .verification.reference import Eager
 
 
 def convert(model: nn.Module, input_shape: Any, options: Options) -> Program:
-    started = time.perf_counter()
+    started, options = time.perf_counter(), precision.resolve(options, model)
     choose_targets(options, choose_backend(options))  # fail before the slow part
     with progress.step("Tracing"):
-        captured = capture(model, input_shape)
+        captured = _capture(model, input_shape, options)
         check_room(captured.graph, options.verify)
-        graph = prepare(captured, options)
+    graph = prepare(captured, options)
+    built, facts = _build(captured, graph, options)
     program = Program(
         captured.input_bindings(),
         bindings(captured.outputs, val(graph.graph.output_node().args[0]), captured.guards),
-        _build(captured, graph, options),
-        captured.inputs.axes,
+        built.steps,
+        built.axes,
         writes=captured.writes,
         calling=dataclasses.asdict(captured.inputs.calling),
         independent=rows.independent_axes(captured),
     )
     for engine in program.engines:
         engine.network.stop_sharing(captured.graph.state_dict().values())
-    program = _settle_guards(program, captured, options)
-    checked = (
-        verify(program, captured.model, captured.inputs, _judged_as(options)) if options.verify else None
-    )
+    program = _settle_guards(padding.trimmed(program, captured), graph, captured, options)
+    checked = None
+    if options.verify:
+        with _beside(program, captured.model, captured.inputs) as (executor, original):
+            checked = verify_conversion(executor, original, graph, captured, options)
     report = summarize(program, type(captured.model).__name__, _judged_as(options), started)
-    return dataclasses.replace(program, report=dataclasses.replace(report, verification=checked).to_dict())
+    report = dataclasses.replace(
+        report, verification=checked, **summary.summarize(graph, options.tf32), fallbacks=built.fallbacks
+    )
+    return dataclasses.replace(program, report=dataclasses.replace(report, **facts).to_dict())
+
+
+def _capture(model: nn.Module, input_shape: Any, options: Options) -> Capture:
+    captured = capture(model, input_shape)
+    paddable = [node for node in captured.graph.graph.nodes if node.target in PADDED_FORMS]
+    kept = any(is_named(node, captured.model, options.fallback or ()) for node in paddable)
+    return captured if kept else padding.pad(captured)
 
 
 def prepare(captured: Capture, options: Options) -> fx.GraphModule:
     """The graph as it is to be lowered."""
-    return precision.assign(fold(captured.graph), options.precision)
+    return precision.apply(fold(captured.graph), captured, precision.resolve(options, captured.model))
 
 
 def check(model: nn.Module, input_shape: Any, options: Options) -> Support:
-    captured = capture(model, input_shape)
+    captured = _capture(model, input_shape, options)
     piece = Piece(prepare(captured, options), list(captured.inputs.tensors), captured.outputs)
+    if options.fallback is not None:
+        partition(piece, captured.model, options, captured.guards)  # for its errors
+        return Support(())
     return Support.of(lower_piece(piece, options, captured.guards)[1])
 
 
-def verify(program: Program, model: nn.Module, inputs: Inputs, precision: str) -> Verification:
+def compare(model: nn.Module, input_shape: Any, options: Options) -> Comparison:
+    captured = _capture(model, input_shape, options)
+    check_room(captured.graph, True)
+    graph = prepare(captured, options)
+    with progress.step("Comparing"):
+        return compare_layers(
+            graph, captured, options, captured.inputs.examples(captured.inputs.sizes("opt"))
+        )
+
+
+def verify(program: Program, model: nn.Module, inputs: Inputs, report: Report) -> Verification:
+    with _beside(program, model, inputs) as (executor, original):
+        if report.quantized:
+            limit = report.verification.max_error if report.verification else None
+            return verify_distance(executor, original, inputs, limit)
+        return verification.verify(executor, original, inputs, report.float_format or report.precision)
+
+
+@contextlib.contextmanager
+def _beside(program: Program, model: nn.Module, inputs: Inputs) -> Iterator[tuple[Executor, Eager]]:
+    """The program and the model, ready to run on one device."""
     executor = Executor(program)
     device = cuda_torch.device_of({}) if executor.on_gpu() else None
     try:
-        return verification.verify(executor, Eager(model, inputs, program, device), inputs, precision)
+        yield executor, Eager(model, inputs, program, device)
     finally:
         executor.close()
 
@@ -105,22 +150,29 @@ def _judged_as(options: Options) -> str:
     return "tf32" if options.tf32 and options.precision == "fp32" else options.precision
 
 
-def _build(captured: Capture, graph: fx.GraphModule, options: Options) -> tuple[Engine, ...]:
+def _build(captured: Capture, graph: fx.GraphModule, options: Options) -> tuple[Built, dict[str, Any]]:
     piece = Piece(graph, list(captured.inputs.tensors), captured.outputs)
     try:
-        return (build_engine(piece, options, captured.guards),)
+        if options.memory_budget is None and options.weight_budget is None:
+            return build_steps(piece, captured.model, options, captured.guards), {}
+        if options.fallback is not None and partition(piece, captured.model, options, captured.guards):
+            raise InputError("A budget cannot yet be met with parts of the model in PyTorch. Drop one of them.")
+        fitted = build_engines(piece, [piece], options, captured.guards)
+        return Built(tuple(fitted.engines), captured.guards.axes), fitted.facts
     except BuildError:
         # The usual cause is a range that the model itself cannot run, and PyTorch says that better.
         for end in ("min", "max") if captured.inputs.axes else ():
             examples = captured.inputs.examples(captured.inputs.sizes(end))
-            run_eagerly(private_copy(captured.model), captured.inputs, examples)
+            if options.io_dtype is None:  # or the model would refuse the dtype
+                run_eagerly(private_copy(captured.model), captured.inputs, examples)
         captured.guards.settle(lambda sizes: False)
         raise
 
 
-def _settle_guards(program: Program, captured: Capture, options: Options) -> Program:
-    executor, reference = Executor(program), Eager(captured.model, captured.inputs, program)
-    agrees = functools.partial(verification.agrees, executor, reference, captured.inputs, _judged_as(options))
+def _settle_guards(program: Program, graph: fx.GraphModule, captured: Capture, options: Options) -> Program:
+    executor, format = Executor(program), summary.float_format(graph, options.tf32)
+    reference = reference_for(graph, captured, program, Eager(captured.model, captured.inputs, program))
+    agrees = functools.partial(verification.agrees, executor, reference, captured.inputs, format)
     try:
         return dataclasses.replace(program, guards=captured.guards.settle(agrees))
     finally:

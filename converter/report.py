@@ -22,16 +22,130 @@ class Verification:
     shapes: int
     #: Where the check is weak, or near-ties fell the other way.
     notes: tuple[str, ...] = ()
+    #: How far the outputs are from the original model's, if it is quantized or has a limit.
+    distance: float | None = None
+    max_error: float | None = None
 
     def __str__(self) -> str:
         subject = "the engine on the GPU" if self.ran_on == "engine" else "the network in the CPU simulator"
+        limit = "" if self.max_error is None else f", limit {self.max_error:.2g}"
+        far = (
+            [] if self.distance is None else [f"distance from the original model {self.distance:.2g}{limit}"]
+        )
         return "\n".join(
             [
                 f"{subject} matches {self.reference}",
                 f"error {self.error:.1e}, limit {self.limit:.1e}, at {plural(self.shapes, 'shape')}",
+                *far,
                 *(f"note: {note}" for note in self.notes),
             ]
         )
+
+
+@dataclass(frozen=True)
+class UnsupportedOp:
+    """An operator at one line of the model."""
+
+    op: str
+    #: The first module that it fails in, and how many calls fail in all.
+    module: str
+    count: int
+    file: str
+    line: int
+    code: str
+    reason: str
+
+
+def listing(ops: tuple[UnsupportedOp, ...]) -> list[str]:
+    """Two lines for each: where it is, and the reason."""
+    rows = [
+        (
+            op.op + (f" (×{op.count})" if op.count > 1 else ""),
+            op.module or "(top)",
+            op.file.rpartition("/")[2] + (f":{op.line}" if op.line else ""),
+            op.code,
+        )
+        for op in ops
+    ]
+    return [text for line, op in zip(table(rows), ops) for text in (f"  {line}", f"      {op.reason}")]
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A piece that runs in PyTorch."""
+
+    #: Its place among the engines and PyTorch pieces, from 0.
+    step: int
+    ops: tuple[UnsupportedOp, ...]
+
+    def __str__(self) -> str:
+        return "\n".join([f"step {self.step}", *listing(self.ops)])
+
+
+@dataclass(frozen=True)
+class Split:
+    """The layers from `first` to `last`, computed one tile after another."""
+
+    first: str
+    last: str
+    #: The axes that are cut, such as ("height", "width"), and into how many parts each.
+    along: tuple[str, ...]
+    parts: tuple[int, ...]
+
+    def __str__(self) -> str:
+        layers = self.first if self.first == self.last else f"{self.first} to {self.last}"
+        return f"{layers}: {' × '.join(map(str, self.parts))} tiles by {' and '.join(self.along)}"
+
+
+@dataclass(frozen=True)
+class Step:
+    """The planner's estimate of the bytes in memory while a layer runs, without splitting and with it."""
+
+    layer: str
+    before: int
+    after: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes, at the largest shapes."""
+
+    budget: int
+    #: The builder's figures without splitting and with it, plus `between`.
+    before: int
+    after: int
+    #: Tensors that pass between engines and PyTorch pieces.
+    between: int
+    #: The budget leaves these out, like the weights.
+    inputs: int
+    outputs: int
+    steps: tuple[Step, ...] = dataclasses.field(repr=False)
+
+
+@dataclass(frozen=True)
+class Kept:
+    """An operator that is not computed in the precision that was asked for."""
+
+    module: str
+    operator: str
+    place: str
+    precision: str
+    reason: str
+
+
+def _kept_by_reason(kept: tuple[Kept, ...]) -> str:
+    groups: dict[tuple[str, str], list[Kept]] = {}
+    for each in kept:
+        reason = "values near or beyond 65,504" if each.reason.startswith("values reach") else each.reason
+        groups.setdefault((each.precision, reason), []).append(each)
+    rows = []
+    for (precision, reason), group in groups.items():
+        modules = list(dict.fromkeys(each.module or "(top)" for each in group))
+        more = f" and {len(modules) - 2} more" if modules[2:] else ""
+        rows.append(
+            (f"in {precision}", reason, f"{plural(len(group), 'op')} in {', '.join(modules[:2])}{more}")
+        )
+    return "\n".join(table(rows))
 
 
 @dataclass(frozen=True)
@@ -52,6 +166,21 @@ class Report:
     guards: tuple[str, ...] = ()
     #: None if it was turned off.
     verification: Verification | None = None
+    kept: tuple[Kept, ...] = ()
+    #: Such as "54 weights in int8".
+    quantized: tuple[str, ...] = ()
+    #: By precision, its share of the work in convolutions, matrix products and attention.
+    matrix_flops: dict[str, float] = dataclasses.field(default_factory=dict)
+    #: The coarsest float format that it computes in.
+    float_format: str = ""
+    fallbacks: tuple[Fallback, ...] = ()
+    splits: tuple[Split, ...] = ()
+    #: The arithmetic that tiles repeat, as a fraction of the model's.
+    extra_flops: float = 0.0
+    #: None without a memory budget.
+    memory: Memory | None = None
+    #: The most weights that stay on the GPU, if the rest are streamed.
+    weight_budget: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -64,15 +193,37 @@ class Report:
             raise FormatError(f"The saved report is damaged ({error}). Convert the model again.") from None
 
     def rows(self) -> list[tuple[str, object]]:
+        work = ", ".join(f"{share:.1%} in {name}" for name, share in self.matrix_flops.items())
         return [
             ("inputs", "\n".join(self.inputs)),
             ("outputs", "\n".join(self.outputs)),
             ("only where", "\n".join(self.guards)),
+            ("in PyTorch", "\n".join(map(str, self.fallbacks))),
+            ("quantized", ", ".join(self.quantized)),
+            ("kept", _kept_by_reason(self.kept)),
+            ("matrix work", "" if list(self.matrix_flops) == ["fp32"] == [self.precision] else work),
             ("layers", f"{self.layers:,}"),
             ("weights", memory(self.weight_bytes)),
+            ("", "" if self.weight_budget is None else f"streamed beyond {memory(self.weight_budget)}"),
             ("activations", memory(self.activation_bytes)),
+            *self._budget_rows(),
             ("verified", self.verification or "no (verify=False)"),
             ("took", f"{self.seconds:.1f} s"),
+        ]
+
+    def _budget_rows(self) -> list[tuple[str, object]]:
+        if (used := self.memory) is None:
+            return []
+        between = f", {memory(used.between)} of it between pieces" * bool(used.between)
+        outside = {"inputs": used.inputs, "outputs": used.outputs, "weights": self.weight_bytes}
+        return [
+            (
+                "budget",
+                f"{memory(used.budget)}: {memory(used.before)} before, {memory(used.after)} now{between}",
+            ),
+            ("not counted", ", ".join(f"{name} {memory(size)}" for name, size in outside.items())),
+            ("split", "\n".join(map(str, self.splits)) or "nothing"),
+            ("extra FLOPs", f"{self.extra_flops:.1%}"),
         ]
 
     def __str__(self) -> str:

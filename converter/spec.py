@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -10,8 +11,11 @@ from typing import Any
 
 from .cache import Cache
 from .errors import InputError
+from .units import read_bytes
 
-PRECISIONS = ("fp32", "fp16")
+FLOATS = ("fp32", "fp16", "bf16")
+QUANTIZED = ("int8", "fp8")
+PRECISIONS = ("auto", *FLOATS, *QUANTIZED)
 BACKENDS = ("auto", "tensorrt", "rtx")
 MAX_RANK = 8
 _MAX_SIZE = 2**31 - 1
@@ -128,7 +132,14 @@ def _shape(given: Any, least: int = 1) -> tuple[int, ...]:
 class Options:
     """The keyword arguments of `to_trt`, checked and in one spelling."""
 
-    precision: str = "fp32"
+    precision: str = "auto"
+    #: An iterable of inputs, or a path.
+    calibration: Any = None
+    weight_only: str | None = None
+    module_precision: Mapping[str, str] | None = None
+    #: Becomes one of `FLOATS`, or stays None.
+    io_dtype: Any = None
+    max_error: float | None = None
     tf32: bool = False
     #: Becomes a tuple such as ("sm86", "sm89"); empty for the default.
     target: Any = None
@@ -136,6 +147,11 @@ class Options:
     verify: bool = True
     #: Becomes a `Cache`, or stays None.
     cache: Any = None
+    #: Becomes a tuple of what is named to stay in PyTorch, or None where nothing may.
+    fallback: Any = None
+    #: Both become bytes, or stay None.
+    memory_budget: Any = None
+    weight_budget: Any = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Options:
@@ -145,20 +161,74 @@ class Options:
         return cls(**given)
 
     def __post_init__(self) -> None:
-        self.precision = _one_of("precision", self.precision, PRECISIONS)
+        self._check_precision()
         self.backend = _one_of("backend", self.backend, BACKENDS)
         self.target = _targets(self.target)
+        if self.memory_budget is not None:
+            self.memory_budget = read_bytes("The memory budget", self.memory_budget)
+        if self.weight_budget is not None:
+            self.weight_budget = read_bytes("The budget for weights", self.weight_budget, least=0)
+        self.fallback = _fallback(self.fallback)
         if self.cache is not None and not isinstance(self.cache, Cache):
             self.cache = Cache(self.cache)
         for flag in ("tf32", "verify"):
             if not isinstance(getattr(self, flag), bool):
                 raise InputError(f"{flag}= must be True or False, not {getattr(self, flag)!r}.")
 
+    def _check_precision(self) -> None:
+        self.precision = _one_of("precision", self.precision, PRECISIONS)
+        if not isinstance(self.calibration, (Iterable, os.PathLike, type(None))) and not hasattr(
+            self.calibration, "__getitem__"
+        ):
+            raise InputError(
+                "calibration= takes an iterable of inputs, such as a list or a DataLoader, or the path of a "
+                f"folder of .npy files or of an .npz, not a {type(self.calibration).__name__}."
+            )
+        if self.weight_only is not None:
+            self.weight_only = _one_of("weight_only", self.weight_only, ("int8", "int4"))
+            if self.precision in QUANTIZED:
+                raise InputError(
+                    f"precision={self.precision!r} quantizes weights and activations, so it does not go with "
+                    "weight_only=. For the weights alone, use precision='fp16'."
+                )
+        if (pins := self.module_precision) is not None:
+            if not isinstance(pins, Mapping) or not all(isinstance(name, str) for name in pins):
+                raise InputError(f"module_precision= is a dict such as {{'head': 'fp32'}}, not {pins!r}.")
+            self.module_precision = {name: _float(f"precision for {name!r}:", pins[name]) for name in pins}
+        if self.io_dtype is not None:
+            self.io_dtype = _float("io_dtype", self.io_dtype)
+        if (limit := self.max_error) is not None:
+            if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
+                raise InputError(f"max_error= must be a positive number, such as 0.05, not {limit!r}.")
+            if self.verify is False:
+                raise InputError(
+                    "max_error= needs verification, so it does not go with verify=False."
+                )
+            self.max_error = float(limit)
+
+
+def _float(what: str, given: Any) -> str:
+    """One of `FLOATS`, which may also be spelled as a dtype."""
+    spelled = str(given).removeprefix("torch.")
+    return _one_of(what, dict(zip(("float32", "float16", "bfloat16"), FLOATS)).get(spelled, given), FLOATS)
+
 
 def _one_of(what: str, given: Any, choices: Sequence[str]) -> str:
     if not isinstance(given, str) or given.lower() not in choices:
         raise InputError(f"Unknown {what} {given!r}. Use one of: {', '.join(map(repr, choices))}.")
     return given.lower()
+
+
+def _fallback(given: Any) -> tuple[Any, ...] | None:
+    if given is None or isinstance(given, bool):
+        return () if given else None
+    entries = tuple(given) if isinstance(given, (list, tuple, set, frozenset)) else (given,)
+    for entry in entries:
+        if not (isinstance(entry, str) or callable(entry)):
+            raise InputError(
+                f"fallback= takes True, or a list of module paths, classes and operators, not {entry!r}."
+            )
+    return entries
 
 
 def _targets(given: Any) -> tuple[str, ...]:

@@ -10,21 +10,8 @@ from typing import Any
 
 from .errors import ConversionError
 from .graph import op_name, origin
-from .text import plural, table
-
-
-@dataclass(frozen=True)
-class UnsupportedOp:
-    """An operator at one line of the model."""
-
-    op: str
-    #: The first module that it fails in, and how many calls fail in all.
-    module: str
-    count: int
-    file: str
-    line: int
-    code: str
-    reason: str
+from .report import UnsupportedOp, listing
+from .text import plural
 
 
 @dataclass(frozen=True)
@@ -32,6 +19,7 @@ class Support:
     """The result of `check`."""
 
     unsupported: tuple[UnsupportedOp, ...]
+    cure: str = "Pass fallback=True to run them in PyTorch, or write a rule: docs/extending.md"
 
     @classmethod
     def of(cls, failures: Iterable[Any]) -> Support:
@@ -57,21 +45,8 @@ class Support:
     def __str__(self) -> str:
         if self.ok:
             return "Every operation converts."
-        rows = [
-            (
-                op.op + (f" (×{op.count})" if op.count > 1 else ""),
-                op.module or "(top)",
-                f"{op.file.rpartition('/')[2]}:{op.line}" if op.file else "",
-                op.code,
-            )
-            for op in self.unsupported
-        ]
-        lines = [f"{plural(len(rows), 'operation')} cannot be converted to TensorRT:"]
-        for line, op in zip(table(rows), self.unsupported):
-            lines += [f"  {line}", f"      {op.reason}"]
-        return "\n".join(
-            [*lines, "Pass fallback=True to run them in PyTorch, or write a rule: docs/extending.md"]
-        )
+        heading = f"{plural(len(self.unsupported), 'operation')} cannot be converted to TensorRT:"
+        return "\n".join([heading, *listing(self.unsupported), self.cure])
 
 
 class UnsupportedError(ConversionError):

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 from typing import Any
 
+from ..errors import InputError
 from ..spec import BACKENDS, PRECISIONS, Options
 
 _MODEL = (
@@ -28,10 +29,21 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 def add_options(parser: argparse.ArgumentParser) -> None:
     """Each flag is stored under the name of the `to_trt` argument that it sets, and is None if not given."""
     add = parser.add_argument_group("conversion").add_argument
-    add("--precision", help=f"{', '.join(PRECISIONS)} (default: the first)")
+    add("--precision", help=f"{', '.join(PRECISIONS)} (default: that of the weights)")
+    add("--calibration", metavar="PATH", help="real inputs: a folder of .npy files, or an .npz")
+    add("--weight-only", metavar="FORMAT", help="quantize only the weights of linear layers: int8 or int4")
+    add("--module-precision", action="append", metavar="NAME=PRECISION", help="such as head=fp32; repeatable")
+    add("--io-dtype", metavar="DTYPE", help="for float inputs and outputs (default: the model's)")
+    add("--max-error", type=float, metavar="X", help="fail if the outputs are further from the original's")
     add("--tf32", action="store_true", default=None, help="let fp32 matrix products round to TF32")
+    add("--memory-budget", metavar="SIZE", help="split layers so that activations fit, such as 256MiB")
+    add("--weight-budget", metavar="SIZE", help="stream the weights beyond this much from the host")
     add("--target", metavar="SM", help="the GPUs to build for, such as sm86 or sm86,sm89 (default: this one)")
     add("--backend", help=f"{', '.join(BACKENDS)} (default: standard TensorRT where it is usable)")
+    add("--fallback", action="store_true", default=None, help="leave in PyTorch what does not convert")
+    add(
+        "--keep", action="append", metavar="NAME", help="also leave this module path, class or operator there"
+    )
     add("--cache", metavar="DIR", help="keep built engines here, so that the same network is built once")
     add("--no-verify", dest="verify", action="store_false", default=None, help="do not compare with PyTorch")
 
@@ -40,6 +52,12 @@ def read_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments for `to_trt`. They are checked here, before a model is loaded."""
     names = [field.name for field in dataclasses.fields(Options)]
     options = {name: value for name in names if (value := getattr(args, name, None)) is not None}
+    if args.keep:
+        options["fallback"] = args.keep
+    if args.module_precision:
+        if bad := [pin for pin in args.module_precision if "=" not in pin]:
+            raise InputError(f"--module-precision takes NAME=PRECISION, such as head=fp32, not {bad[0]!r}.")
+        options["module_precision"] = dict(pin.rsplit("=", 1) for pin in args.module_precision)
     Options(**options)
     return options
 

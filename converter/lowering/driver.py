@@ -6,12 +6,13 @@ import collections
 import contextlib
 import operator
 import traceback
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..capture.guards import Guards
 from ..errors import ConversionError, RuleError, Unsupported
@@ -35,11 +36,21 @@ class _Absent:
 
 
 def lower(
-    module: fx.GraphModule, net: Network, inputs: Sequence[str], outputs: Sequence[str], guards: Guards
+    module: fx.GraphModule,
+    net: Network,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    guards: Guards,
+    values: dict[fx.Node, Any] | None = None,
+    left_out: Container[fx.Node] = (),
 ) -> list[Failure]:
-    """Add the graph to `net` under these input and output names. It can be built if nothing failed."""
+    """Add the graph to `net` under these input and output names. It can be built if nothing failed.
+
+    `values` receives each node's result. Nodes that are `left_out` fail without being tried.
+    """
     graph, failures, namer = module.graph, [], _Namer(net)
-    values: dict[fx.Node, Any] = {}
+    values = {} if values is None else values
+    net.sizes.given = {symbol for symbol, axis in guards.names.items() if axis in guards.axes}
     with net.active(), any_size(), torch.no_grad():
         for node, name in zip(graph.find_nodes(op="placeholder"), inputs):
             values[node] = _stand_in(net, name, val(node))
@@ -47,6 +58,8 @@ def lower(
             if node.op in ("placeholder", "output"):
                 continue
             try:
+                if node in left_out:
+                    raise Unsupported("it is to stay in PyTorch")
                 with guards.caused_by(origin(node)):
                     values[node] = _lower_node(node, values)
             except Unsupported as error:
@@ -72,6 +85,8 @@ def _lower_node(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         return run_node(node, values)
     except ConversionError:
         raise
+    except GuardOnDataDependentSymNode:
+        raise Unsupported("its rule must know a size that depends on the values in a tensor") from None
     except WrongResult as error:
         raise RuleError(f"The rule for {op_name(node)} returned {error}, {origin(node)}") from None
     except Exception as error:

@@ -44,6 +44,8 @@ class Sizes:
         #: Where an expression can be read: a tensor, and its axis.
         self._sources: dict[Any, tuple[Tensor, int]] = {}
         self._tensors: dict[Any, Tensor] = {}
+        #: The symbols that the inputs' shapes give, even if PyTorch found them in data before this engine.
+        self.given: set[Any] = set()
 
     @staticmethod
     def simplify(shape: Sequence[Size]) -> tuple[Size, ...]:
@@ -66,7 +68,8 @@ class Sizes:
     def from_data(self, size: Any) -> bool:
         """Whether a number depends on more than the inputs' shapes."""
         node = getattr(size, "node", None)
-        return node is not None and any(map(node.shape_env.is_unbacked_symint, node.expr.free_symbols))
+        symbols = () if node is None else node.expr.free_symbols - self.given
+        return any(map(self._net.fake_mode.shape_env.is_unbacked_symint, symbols))
 
     def learn(self, tensor: Tensor) -> None:
         """Note that the dynamic sizes of `tensor` can be read from it."""

@@ -15,6 +15,8 @@ from ..execution import Executor
 from ..report import Verification
 from ..runtime.checks import bind_axes
 from .judge import Verdict, judge
+from .quantized import Quantized
+from .randomness import same_draws
 from .reference import Reference, Tensors
 from .rounding import FORMATS, Format, Rounding
 
@@ -33,7 +35,8 @@ def verify(executor: Executor, reference: Reference, inputs: Inputs, precision: 
                 given = ", ".join(f"{name}: {shape}" for name, shape in shapes[-1].items())
                 raise VerificationError(
                     f"The converted model does not match {reference.label} in {precision} ({given}):\n"
-                    + "\n".join(problems[:5])
+                    + "\n".join(problems[:5]).replace("PyTorch", reference.label.partition(" on ")[0]),
+                    tensors=inputs.examples(sizes, seed),
                 )
             verdicts += found.items()
     notes = tuple(dict.fromkeys(f"{name!r} {verdict.note}" for name, verdict in verdicts if verdict.note))
@@ -48,12 +51,19 @@ def verify(executor: Executor, reference: Reference, inputs: Inputs, precision: 
 
 def compare(executor: Executor, reference: Reference, tensors: Tensors, precision: str) -> dict[str, Verdict]:
     """A verdict on each output, for one call."""
-    want, format = reference(tensors), _format(executor, precision)
-    got = executor.compute(tensors)
+    drawn, format = functools.partial(same_draws, executor.program), _format(executor, precision)
+    if isinstance(reference, Quantized):
+        with drawn():
+            return reference.verdicts(executor.compute(tensors), tensors, format)
+    with drawn():
+        want = reference(tensors)
+    with drawn():
+        got = executor.compute(tensors)
 
     @functools.cache
     def rounded(seed: int | None) -> Tensors:
-        return reference(tensors, Rounding(format, seed))
+        with drawn():
+            return reference(tensors, Rounding(format, seed))
 
     def one(name: str, seed: int | None) -> torch.Tensor:
         return rounded(seed)[name]

@@ -41,8 +41,23 @@ def errors(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
     return ((got - want).abs() / (size + typical)).nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
 
 
+def distance(got: torch.Tensor, want: torch.Tensor, finite: bool = False) -> float:
+    """The root mean square of `errors`, or the share of wrong integers. `finite` leaves out overflows."""
+    if got.shape != want.shape:
+        return 1.0
+    found = errors(got, want).nan_to_num(posinf=0) if finite else errors(got, want)
+    norm = float(torch.linalg.vector_norm(found, dtype=torch.float64)) / max(found.numel(), 1) ** 0.5
+    return norm if want.is_floating_point() else norm**2
+
+
 def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Format) -> Verdict:
     if got.shape != want.shape:
+        # Where a threshold decides how many elements there are, PyTorch's own rounding changes that too.
+        moves = (abs(rounded(seed).numel() - want.numel()) for seed in (None, *range(_SHAKEN_RUNS)))
+        if got.ndim == want.ndim and any(0 < abs(got.numel() - want.numel()) <= MULTIPLE * n for n in moves):
+            return Verdict(
+                0, 0, note="is not compared, as rounding decides its size, so the check says little"
+            )
         return Verdict(torch.inf, 0, f"has shape {tuple(got.shape)}, and PyTorch's has {tuple(want.shape)}")
     if got.is_floating_point() != want.is_floating_point():
         return Verdict(torch.inf, 0, f"has dtype {got.dtype}, and PyTorch's has {want.dtype}")
@@ -58,7 +73,7 @@ def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Forma
     if error > limit and is_float:
         limit = max(limit, MULTIPLE * float(strays(None).max()))
     if error <= limit:
-        return Verdict(error, limit, note=_weakness(want, limit, format))
+        return Verdict(error, limit, note=weakness(want, limit, format))
     # A threshold or a tie can fall either way. Accept no more of those than shaking PyTorch brings about.
     count = int((found > limit).sum())
     if error < torch.inf and count * 2 <= max(want.numel(), 4):
@@ -68,7 +83,7 @@ def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Forma
     return Verdict(error, limit, _describe(got, want, found, count, limit))
 
 
-def _weakness(want: torch.Tensor, limit: float, format: Format) -> str:
+def weakness(want: torch.Tensor, limit: float, format: Format) -> str:
     if want.is_floating_point() and not want.isfinite().any():
         return "is all NaN or infinite in PyTorch too, so the check says little"
     if not want.nan_to_num(0, 0, 0).any():

@@ -55,7 +55,7 @@ class Rounding(TorchDispatchMode):
 
     def __init__(self, format: Format, seed: int | None = None) -> None:
         super().__init__()
-        self._format = format
+        self.format, self.seed = format, seed
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,16 +65,16 @@ class Rounding(TorchDispatchMode):
         if written_arguments(op):
             result = op(*args, **kwargs)
             return result.copy_(self._round(result)) if _is_float(result) else result
-        args, kwargs = pytree.tree_map_only(_is_float, lambda t: round_to(t, self._format), (args, kwargs))
+        args, kwargs = pytree.tree_map_only(_is_float, lambda t: round_to(t, self.format), (args, kwargs))
         return pytree.tree_map_only(_is_float, self._round, op(*args, **kwargs))
 
     def _round(self, tensor: torch.Tensor) -> torch.Tensor:
-        rounded = round_to(tensor, self._format)
+        rounded = round_to(tensor, self.format)
         if self._generator is not None:
             # Whole numbers and the like are exact in any kernel, so their ties must stay ties.
             exact = (tensor.bfloat16() == tensor) | ~tensor.isfinite()
             shake = torch.rand(tensor.shape, generator=self._generator).to(tensor.device) * 4 - 2
-            rounded = torch.where(exact, rounded, rounded * (1 + shake * self._format.epsilon))
+            rounded = torch.where(exact, rounded, rounded * (1 + shake * self.format.epsilon))
         return torch.empty_like(tensor).copy_(rounded)  # with the strides that the model's views expect
 
 

@@ -1,0 +1,64 @@
+"""From a graph to a program's steps: one engine, or with `fallback=` engines and PyTorch pieces."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+from torch import nn
+
+from . import torch_piece
+from .build import Piece, build_engine
+from .capture.guards import Guards
+from .engine import Engine
+from .errors import ConversionWarning
+from .lowering import Failure
+from .partition import Plan, partition
+from .program import TorchPiece
+from .report import Fallback
+from .sizes import Range
+from .spec import Options
+from .support import Support
+from .text import plural
+
+
+@dataclass(frozen=True)
+class Built:
+    steps: tuple[Engine | TorchPiece, ...]
+    #: The user's dynamic axes, and the sizes from data that engines take.
+    axes: dict[str, Range]
+    fallbacks: tuple[Fallback, ...] = ()
+
+
+def build_steps(whole: Piece, model: nn.Module, options: Options, guards: Guards) -> Built:
+    plan = None if options.fallback is None else partition(whole, model, options, guards)
+    if plan is None:
+        return Built((build_engine(whole, options, guards),), guards.axes)
+    # The PyTorch pieces go first: they are quick, and can fail.
+    steps: dict[int, Engine | TorchPiece] = {}
+    fallbacks = []
+    for index, cut in enumerate(plan.cuts):
+        if not cut.stage.in_engine:
+            steps[index] = torch_piece.encode(cut.piece.graph, cut.piece.inputs, cut.piece.outputs)
+            kept = [Failure(node, plan.reasons[node]) for node in cut.stage.nodes if plan.reasons[node]]
+            fallbacks.append(Fallback(index, Support.of(kept).unsupported))
+    for index, cut in enumerate(plan.cuts):
+        if cut.stage.in_engine:
+            steps[index] = build_engine(cut.piece, options, plan.guards)
+    _announce(plan)
+    return Built(tuple(steps[index] for index in sorted(steps)), plan.guards.axes, tuple(fallbacks))
+
+
+def _announce(plan: Plan) -> None:
+    """What the user named needs no warning, unless it leaves no engine."""
+    engines = sum(cut.stage.in_engine for cut in plan.cuts)
+    failed = Support.of(Failure(node, "") for node in plan.reasons if node in plan.failed).unsupported
+    names = list(dict.fromkeys(op.op for op in failed))
+    listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+    if not engines:
+        message = "The whole model stays in PyTorch: no part of it is worth an engine."
+    elif failed:
+        message = f"{listed} will run in PyTorch, beside {plural(engines, 'engine')}."
+    else:
+        return
+    warnings.warn(f"{message} The report lists each PyTorch piece.", ConversionWarning, stacklevel=6)

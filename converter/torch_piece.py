@@ -1,0 +1,269 @@
+"""The operators that stay in PyTorch: written down as JSON and safetensors, and run from that.
+
+A file can name only operators of PyTorch's dispatcher and the functions listed here. Nothing is evaluated.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import operator
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from .errors import ConversionError, FormatError, InputError, Unsupported
+from .graph import attribute, on_copies, op_name, origin
+from .program import TorchPiece
+from .sizes import evaluate
+
+aten = torch.ops.aten
+
+
+def _cond(choice: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
+    return (if_true if choice else if_false)(*operands)
+
+
+def _while_loop(holds: Any, body: Any, carried: Sequence[Any], fixed: Sequence[Any]) -> Any:
+    while pytree.tree_leaves(holds(*carried, *fixed))[0]:
+        carried = body(*carried, *fixed)
+    return carried
+
+
+def _map(body: Any, mapped: Sequence[Any], fixed: Sequence[Any]) -> Any:
+    return [torch.stack(column) for column in zip(*(body(*row, *fixed) for row in zip(*mapped)))]
+
+
+_OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ xor lshift rshift"
+_SYMBOLIC = "int float not min max ite sum"
+_MATH = "floor ceil trunc sqrt log2 sin cos tan sinh cosh tanh asin acos atan"
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in (*_OPERATORS.split(), "getitem")},
+    **{prefix + name: getattr(math, name) for name in _MATH.split() for prefix in ("", "_sym_", "sym_")},
+    **{f"sym_{name}": getattr(torch, f"sym_{name}") for name in _SYMBOLIC.split()},
+    "round": round,
+    "evaluate": evaluate,
+    "on_copies": on_copies,
+    "cond": _cond,
+    "while_loop": _while_loop,
+    "map_impl": _map,
+}
+_NAMED = (torch.dtype, torch.layout, torch.memory_format)
+#: Capture drops `contiguous()`, which these need, as other libraries' operators may.
+_READ_MEMORY = (aten.view_as_complex.default, aten.view.dtype, aten.view.default)
+
+
+def encode(module: fx.GraphModule, inputs: Sequence[str], outputs: Sequence[str]) -> TorchPiece:
+    """A graph with these names for its placeholders and results, as plain data."""
+    constants: dict[str, torch.Tensor] = {}
+    graph = _encode_graph(module.graph, constants)
+    return TorchPiece(tuple(inputs), tuple(outputs), graph, safetensors.torch.save(constants))
+
+
+def _encode_graph(graph: fx.Graph, constants: dict[str, torch.Tensor]) -> dict[str, Any]:
+    inputs = graph.find_nodes(op="placeholder")
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    data: dict[fx.Node, Any] = {node: {"value": index} for index, node in enumerate([*inputs, *calls])}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            if value not in data:
+                data[value] = plain(attribute(value))
+            return data[value]
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            name = str(len(constants))
+            dense = value.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+            constants[name] = torch.view_as_real(dense) if dense.is_complex() else dense
+            return {"complex_constant" if dense.is_complex() else "constant": name}
+        if isinstance(value, fx.GraphModule):
+            return {"graph": _encode_graph(value.graph, constants)}
+        if isinstance(value, (list, tuple)):
+            return [plain(item) for item in value]
+        if isinstance(value, dict):
+            return {"dict": {key: plain(item) for key, item in value.items()}}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": repr(value)}
+        if value is None or isinstance(value, (bool, int, float, str)):
+            return value
+        if isinstance(value, complex):
+            return {"complex": repr(value)}
+        if isinstance(value, torch.device):
+            return {"device": None}
+        if isinstance(value, _NAMED):
+            return {"torch": str(value).removeprefix("torch.")}
+        if isinstance(value, torch._ops.OpOverload):
+            return {"op": [str(value), _home(value)]}
+        if callable(value) and getattr(value, "__name__", "") in _FUNCTIONS:
+            return {"function": value.__name__}
+        raise Unsupported(f"a {type(value).__name__} cannot be saved")
+
+    records = []
+    for node in calls:
+        kwargs = dict(node.kwargs)
+        specs = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else ()
+        if any(spec.name == "device" and spec.kwarg_only for spec in specs):
+            kwargs["device"] = torch.device("cpu")  # or a factory would use torch's default device
+        try:
+            call = [plain(node.target), plain(node.args), plain(kwargs)]
+        except Unsupported as error:
+            raise Unsupported(
+                f"{op_name(node)} can neither be converted nor stay in PyTorch, as {error}. "
+                f"Wrap it in a torch.library operator. It is called {origin(node)}"
+            ) from None
+        records.append({"call": call, "source": f"{op_name(node)} {origin(node)}"})
+    return {"inputs": len(inputs), "calls": records, "outputs": plain(graph.output_node().args[0])}
+
+
+def _home(op: Any) -> str:
+    """The module whose import registers an operator, where that is known."""
+    defined = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    if defined is not None:
+        return defined._init_fn.__module__
+    return op.namespace if op.namespace in sys.modules else ""
+
+
+class Runner:
+    """A piece as a function of the program's values. Any number of threads may call it."""
+
+    def __init__(self, piece: TorchPiece) -> None:
+        self.piece = piece
+        self._on: dict[torch.device, Callable[..., Any]] = {}
+        self._load(torch.device("cpu"))  # so that a missing operator is found now
+
+    def __call__(self, values: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+        run = self._on.get(device) or self._on.setdefault(device, self._load(device))
+        # Under the caller's autocast, results would not have the dtypes that the next engine reads.
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return dict(zip(self.piece.outputs, run(*[values[name] for name in self.piece.inputs])))
+
+    def close(self) -> None:
+        self._on.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, (self.piece,)
+
+    def _load(self, device: torch.device) -> Callable[..., Any]:
+        try:
+            with torch.inference_mode(False):
+                constants = {k: t.to(device) for k, t in safetensors.torch.load(self.piece.weights).items()}
+            graph = self.piece.graph
+            if (graph["inputs"], len(graph["outputs"])) != (len(self.piece.inputs), len(self.piece.outputs)):
+                raise ValueError("its inputs or outputs do not match its graph")
+            return _Graph(graph, constants, device)
+        except (LookupError, TypeError, ValueError, AttributeError, safetensors.SafetensorError) as error:
+            raise FormatError(
+                f"A PyTorch piece of the saved model is damaged ({error!r}). Save the model again."
+            ) from None
+
+
+class _Graph:
+    def __init__(self, data: Any, constants: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        self._constants, self._device = constants, device
+        self._known = data["inputs"]
+        #: For each value, the value whose call reads it last.
+        self._last_read: dict[int, int] = {}
+        self._calls: list[tuple[Any, Any, Any, str, list[int]]] = []
+        for record in data["calls"]:
+            function, args, kwargs = record["call"]
+            (kind,) = function.keys() & {"op", "function"}
+            target = _placed(self._literal(kind, function[kind]), device)
+            self._calls.append((target, self._reader(args), self._reader(kwargs), record["source"], []))
+            self._known += 1
+        self._outputs = self._reader(data["outputs"])
+        for index, reader in self._last_read.items():
+            if reader < self._known:
+                self._calls[reader - data["inputs"]][4].append(index)
+
+    def __call__(self, *inputs: Any) -> Any:
+        values = list(inputs)
+        for function, args, kwargs, source, dead in self._calls:
+            try:
+                values.append(function(*args(values), **kwargs(values)))
+            except (ConversionError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                raise InputError(
+                    f"PyTorch fails on these inputs with {source}\n{type(error).__name__}: {str(error)[:600]}"
+                ) from error
+            for index in dead:
+                values[index] = None
+        return self._outputs(values)
+
+    def _reader(self, data: Any) -> Callable[[list[Any]], Any]:
+        """A function from the values so far to an argument."""
+        if isinstance(data, list):
+            items = [self._reader(item) for item in data]
+            return lambda values: [item(values) for item in items]
+        if not isinstance(data, dict):
+            return lambda values: data
+        ((kind, content),) = data.items()
+        if kind == "value":
+            self._last_read[range(self._known).index(content)] = self._known
+            return operator.itemgetter(content)
+        if kind == "dict":
+            entries = [(key, self._reader(item)) for key, item in content.items()]
+            return lambda values: {key: item(values) for key, item in entries}
+        literal = self._literal(kind, content)
+        return lambda values: literal
+
+    def _literal(self, kind: str, content: Any) -> Any:
+        if kind == "torch" and isinstance(vars(torch)[content], _NAMED):
+            return vars(torch)[content]
+        readers: dict[str, Callable[[Any], Any]] = {
+            "constant": self._constants.__getitem__,
+            "complex_constant": lambda name: torch.view_as_complex(self._constants[name]),
+            "graph": lambda data: _Graph(data, self._constants, self._device),
+            "float": float,
+            "complex": complex,
+            "device": lambda _: self._device,
+            "op": lambda names: _find(*names),
+            "function": _FUNCTIONS.__getitem__,
+        }
+        return readers[kind](content)
+
+
+def _find(name: str, home: str) -> Any:
+    namespace, packet, overload = name.split(".")
+    if namespace == "torchvision" and importlib.util.find_spec(namespace):
+        importlib.import_module(namespace)
+    op: Any = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
+    if op is None:
+        cure = f"Run `import {home}`" if home not in ("", "__main__") else "Import the code that defines it"
+        if namespace in ("aten", "prims"):
+            cure = "Install the release of torch that it was converted with"
+        raise InputError(
+            f"The model runs {namespace}.{packet} in PyTorch, and that operator is not registered in this "
+            f"process. {cure} before loading the model."
+        )
+    # `torch.ops` also holds TorchScript's built-ins, some of which open files.
+    if not torch._C._dispatch_has_kernel(op.name()) or name.startswith("aten.from_file."):
+        raise ValueError(f"{name} is not an operator on tensors")
+    return op
+
+
+def _placed(function: Any, device: torch.device) -> Callable[..., Any]:
+    """`function`, given its tensors as the model gave them before capture dropped their layout and device."""
+    if not isinstance(function, torch._ops.OpOverload) or (
+        function.namespace in ("aten", "prims") and function not in _READ_MEMORY
+    ):
+        return function
+    has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+    on_cpu = device.type == "cuda" and not has_kernel(function.name(), "CUDA")
+    place = torch.device("cpu") if on_cpu else device
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda t: t.to(place).contiguous(), (args, kwargs))
+        return pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), function(*args, **kwargs))
+
+    return call
+
+
+def operators(piece: TorchPiece) -> list[Any]:
+    """The operators that a piece calls, in its branches too."""
+    found = pytree.tree_leaves(piece.graph, is_leaf=lambda data: isinstance(data, dict) and [*data] == ["op"])
+    return [_find(*data["op"]) for data in found if isinstance(data, dict) and isinstance(data["op"], list)]

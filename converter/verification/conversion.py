@@ -1,0 +1,137 @@
+"""The whole check of a fresh conversion: the right reference, the distance, and the first wrong layer."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator
+
+from torch import fx
+
+from ..calling import Inputs
+from ..capture import Capture
+from ..errors import ConversionError, ConversionWarning, VerificationError
+from ..execution import Executor
+from ..passes.precision.ops import is_quantized
+from ..passes.precision.summary import float_format
+from ..program import Program
+from ..report import Verification
+from ..spec import Options
+from . import compare, verify
+from .judge import distance
+from .layers import compare_layers
+from .quantized import Quantized
+from .randomness import same_draws
+from .reference import Reference, Tensors
+
+#: Beyond this distance, a quantized model gets a warning. At `UNRELATED`, little of it is left.
+FAR, UNRELATED = 0.25, 0.5
+_ROWS_AROUND = 6
+
+
+def reference_for(
+    module: fx.GraphModule, captured: Capture, program: Program, original: Reference
+) -> Reference:
+    return Quantized(module, captured.outputs, program, original) if is_quantized(module) else original
+
+
+def verify_conversion(
+    executor: Executor, original: Reference, module: fx.GraphModule, captured: Capture, options: Options
+) -> Verification:
+    """Check the engines that were made from `module`. A mismatch raises, with a table of the layers."""
+    inputs, format = captured.inputs, float_format(module, options.tf32)
+    reference = reference_for(module, captured, executor.program, original)
+    try:
+        checked = verify(executor, reference, inputs, format)
+    except VerificationError as error:
+        if error.tensors is not None:
+            with _adding_to(error):
+                error.comparison = compare_layers(module, captured, options, error.tensors)
+            with _adding_to(error):
+                _blame_the_rest(error, executor, reference, format)
+        raise
+    if reference is original and options.max_error is None:
+        return checked
+
+    tensors = inputs.examples(inputs.sizes("opt"))
+    layers = compare_layers(module, captured, options, tensors)
+    found = _distance(executor, original, tensors)
+    if layers.wrong:
+        problem = f"The converted model does not match {reference.label}."
+    elif options.max_error is not None and not found <= options.max_error:
+        problem = _too_far(found, options.max_error)
+    else:
+        if options.max_error is None and found > FAR:
+            warnings.warn(
+                f"The quantized model is far from the original: its distance is {found:.2g}. Check that the "
+                f"calibration data is like the real inputs, or accept it with max_error=.\n"
+                + layers.excerpt(2),
+                ConversionWarning,
+                stacklevel=5,
+            )
+        notes = (*checked.notes, "in the simulator, each layer also matches on its own inputs")
+        return dataclasses.replace(checked, notes=notes, distance=found, max_error=options.max_error)
+    raise VerificationError(f"{problem}\n{layers.excerpt(_ROWS_AROUND)}", comparison=layers)
+
+
+def verify_distance(
+    executor: Executor, original: Reference, inputs: Inputs, limit: float | None
+) -> Verification:
+    """For a quantized model whose graph is no longer there."""
+    limit = UNRELATED if limit is None else limit
+    found = _distance(executor, original, inputs.examples(inputs.sizes("opt")))
+    if not found <= limit:
+        raise VerificationError(f"{_too_far(found, limit)} Give inputs like those it was calibrated on.")
+    note = "it is quantized, so only its distance from the original was checked"
+    ran_on = "engine" if executor.on_gpu() else "simulator"
+    return Verification(ran_on, original.label, found, limit, 1, (note,), distance=found)
+
+
+def _distance(executor: Executor, original: Reference, tensors: Tensors) -> float:
+    with same_draws(executor.program):
+        got, wanted = executor.compute(tensors), original(tensors)
+    return max(distance(got[name], want) for name, want in wanted.items())
+
+
+def _too_far(found: float, limit: float) -> str:
+    return f"The converted model is too far from the original: distance {found:.2g}, limit {limit:.2g}."
+
+
+class _Simulating(Executor):
+    def on_gpu(self) -> bool:
+        return False
+
+
+def _blame_the_rest(error: VerificationError, executor: Executor, reference: Reference, format: str) -> None:
+    """Add the table to the message, or say what it cannot show."""
+    layers, tensors = error.comparison, error.tensors
+    if executor.on_gpu():
+        verdicts = compare(_Simulating(executor.program), reference, tensors, format)
+        if not any(verdict.problem for verdict in verdicts.values()):
+            _append(
+                error,
+                "The engine ran on the GPU. The simulator shows no fault in the same network, so the "
+                "difference comes from TensorRT's kernels. Try a higher precision, or another backend or version.",
+            )
+            return
+    if layers is not None:
+        _append(error, layers.excerpt(_ROWS_AROUND))
+        if layers.first is None:
+            _append(
+                error,
+                "So the difference comes from tracing, or from dividing the graph into tiles or pieces.",
+            )
+
+
+@contextlib.contextmanager
+def _adding_to(error: VerificationError) -> Iterator[None]:
+    """A failure to explain a mismatch must not hide it."""
+    try:
+        yield
+    except ConversionError as second:
+        _append(error, f"The layers could not be compared: {second}")
+
+
+def _append(error: VerificationError, text: str) -> None:
+    error.args = (f"{error}\n{text}",)

@@ -1,0 +1,211 @@
+"""Compares a network with its graph node by node, to find the first wrong layer.
+
+The simulator and PyTorch advance together, so neither holds more tensors than a plain run. PyTorch runs
+twice: as the original, which gives the error so far, and on the network's own values, which gives the error
+that each node makes by itself. In the second, a rounding that tips a quantization step cannot spread.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from .. import simulator
+from ..builder import Builder
+from ..capture import Capture
+from ..comparison import Comparison, Row
+from ..errors import ConversionWarning
+from ..graph import fake_mode, op_name, origin
+from ..lowering import Network, Tensor, lower
+from ..partition.named import named_nodes
+from ..passes.evaluate import Run, floats, in_fp32, widen
+from ..passes.precision.assign import NAMES
+from ..passes.precision.families import name
+from ..passes.precision.ops import DEQUANTIZE, FAKE_QUANTIZE
+from ..passes.precision.summary import dtype_of
+from ..simulator.network import topological
+from ..spec import Options
+from .judge import MULTIPLE, distance
+from .quantized import unquantized
+from .reference import Tensors
+from .rounding import FORMATS, Rounding
+
+#: Where values tie, these may pick other indices than PyTorch.
+_TIES = ("topk", "sort", "argsort", "kthvalue", "median", "mode", "max", "min", "argmax", "argmin")
+_QDQ = (FAKE_QUANTIZE, DEQUANTIZE)
+
+
+def compare_layers(
+    module: fx.GraphModule, captured: Capture, options: Options, tensors: Tensors
+) -> Comparison:
+    """Lower `module`, without building it, and compare it on these inputs."""
+    builder, lowered = Builder(options), dict[fx.Node, Any]()
+    net = Network(builder, fake_mode(module.graph))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConversionWarning)  # conversion gives these
+        named = named_nodes(module.graph, captured.model, options.fallback or ())
+    failures = lower(module, net, list(tensors), captured.outputs, captured.guards, lowered, named)
+    network = simulator.read(builder.network, builder.backend.trt, builder.memory)
+    in_pytorch = {failure.node: lowered[failure.node] for failure in failures}
+    feed = tensors | _stand_ins(module, tensors, in_pytorch)
+
+    makers = {wire: layer for layer in network.layers if layer.kind != "RECURRENCE" for wire in layer.outputs}
+    live = {w.name for w in topological(network.outputs, lambda w: makers[w].sources if w in makers else ())}
+    wires = {
+        node: [wire if (wire := _wire(leaf)) in live else None for leaf in pytree.tree_leaves(value)]
+        for node, value in lowered.items()
+        if node.op != "get_attr"
+    }
+    walk = _Walk(module, tensors, wires, in_pytorch)
+    for wire, value in feed.items():
+        walk.observe(wire, value)
+    simulator.run(network, feed, walk.observe)
+    return _table(walk.findings)
+
+
+def _wire(value: Any) -> str | None:
+    return value.trt.name if isinstance(value, Tensor) and value.value is None else None
+
+
+def _stand_ins(module: fx.GraphModule, tensors: Tensors, in_pytorch: dict[fx.Node, Any]) -> Tensors:
+    """The results of nodes that have no rule, which the network takes as inputs."""
+    found: Tensors = {}
+    run = Run(module, tensors.values())
+    for node in run if in_pytorch else ():
+        for leaf, value in zip(
+            pytree.tree_leaves(in_pytorch.get(node)), pytree.tree_leaves(run.values[node])
+        ):
+            if wire := _wire(leaf):
+                found[wire] = value.to(leaf.dtype)
+    return found
+
+
+@dataclass(frozen=True)
+class _Finding:
+    node: fx.Node
+    error: float
+    own: float
+    wrong: bool
+    overflows: bool
+
+
+class _Walk:
+    """Runs PyTorch as far as the network's values have arrived."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        tensors: Tensors,
+        wires: dict[fx.Node, list[str | None]],
+        in_pytorch: Collection[fx.Node],
+    ) -> None:
+        """`wires` names each node's results in the network, with None for those that are not computed."""
+        self.findings: list[_Finding] = []
+        self._wires, self._in_pytorch = wires, in_pytorch
+        self._readers = collections.Counter(filter(None, itertools.chain(*wires.values())))
+        self._arrived: Tensors = {}
+        self._original = Run(module, tensors.values(), unquantized)
+        self._forced = Run(module, tensors.values(), _on_rounded_inputs)
+        self._steps, self._pending = zip(self._original, self._forced), collections.deque(wires)
+
+    def observe(self, wire: str, value: torch.Tensor) -> None:
+        if self._readers[wire]:
+            self._arrived[wire] = value
+        while self._pending and all(w is None or w in self._arrived for w in self._wires[self._pending[0]]):
+            next(self._steps)
+            self._visit(self._pending.popleft())
+
+    def _visit(self, node: fx.Node) -> None:
+        forced, layout = pytree.tree_flatten(self._forced.values[node])
+        for index, wire in enumerate(self._wires[node]):
+            if wire is not None:
+                got = widen(self._arrived[wire])
+                if name(node) not in ("", "getitem") and node not in self._in_pytorch:
+                    self.findings.append(self._judge(node, index, got, forced[index]))
+                forced[index] = got.to(widen(forced[index].dtype))
+                self._readers[wire] -= 1
+                if not self._readers[wire]:
+                    del self._arrived[wire]
+        self._forced.values[node] = pytree.tree_unflatten(forced, layout)
+
+    def _judge(self, node: fx.Node, index: int, got: torch.Tensor, want: torch.Tensor) -> _Finding:
+        error = distance(got, pytree.tree_leaves(self._original.values[node])[index])
+        ties = not got.is_floating_point() and (name(node) in _TIES or "pool" in name(node))
+        own, format = 0.0 if ties else distance(got, want), FORMATS[NAMES[dtype_of(node)]]
+        limit = format.floor
+        if own > limit and node.target not in _QDQ:
+            with Rounding(format, seed=0):
+                shaken = pytree.tree_leaves(in_fp32(node, self._forced.read))[index]
+            limit = max(limit, MULTIPLE * distance(shaken, want, finite=True))
+        overflows = own == torch.inf and dtype_of(node) is torch.float16
+        return _Finding(node, error, own, own > limit, overflows)
+
+
+def _on_rounded_inputs(node: fx.Node, read: Callable[[fx.Node], Any]) -> Any:
+    """A node on its inputs as its layers get them, except that none overflows."""
+
+    def rounded(source: fx.Node) -> Any:
+        value = read(source)
+        if "compute" not in node.meta or not isinstance(value, torch.Tensor) or not floats(value):
+            return value
+        cast = value.to(node.meta["compute"]).float()
+        return torch.where(cast.isfinite(), cast, value)
+
+    return in_fp32(node, rounded)
+
+
+def _table(findings: list[_Finding]) -> Comparison:
+    """One row for each stretch of nodes in one module, marked where the error begins."""
+    groups = [[*group] for _, group in itertools.groupby(findings, lambda found: origin(found.node).module)]
+    ends = [next((f for f in group if f.wrong), group[-1]) for group in groups]
+    rows = tuple(
+        Row(
+            origin(end.node).module,
+            op_name(end.node),
+            origin(end.node).place,
+            origin(end.node).code,
+            "quantized" if any(f.node.target in _QDQ for f in group) else NAMES[dtype_of(end.node)],
+            end.error,
+            max(found.own for found in group),
+        )
+        for group, end in zip(groups, ends)
+    )
+    if (at := next((i for i, end in enumerate(ends) if end.wrong), None)) is not None:
+        if ends[at].overflows:
+            return Comparison(rows, at, True, "overflows fp16", _pin(rows[at], "fp32"))
+        option = (
+            f"fallback=[{rows[at].module!r}]"
+            if rows[at].module
+            else f"fallback=[torch.ops.{rows[at].operator}]"
+        )
+        return Comparison(rows, at, True, "gives another result than PyTorch from the same inputs", option)
+
+    # No layer is wrong, so what error there is comes from rounding. Find the first large step up.
+    highest = list(itertools.accumulate((row.error for row in rows), max, initial=0.0))
+    rises = [after - before if after > before else 0.0 for before, after in itertools.pairwise(highest)]
+    floor = max((FORMATS[NAMES[dtype_of(found.node)]].floor for found in findings), default=0)
+    if highest[-1] <= floor:
+        return Comparison(rows)
+    at = next(i for i, rise in enumerate(rises) if rise >= max(rises) / 2)
+    if rows[at].precision == "quantized":
+        mend = _pin(rows[at], NAMES[dtype_of(ends[at].node)])
+        return Comparison(rows, at, False, "loses accuracy to quantization", mend)
+    if rows[at].precision != "fp32":
+        return Comparison(rows, at, False, f"loses accuracy in {rows[at].precision}", _pin(rows[at], "fp32"))
+    # An fp32 layer only magnifies what an earlier one rounded.
+    earlier = next((row for row in reversed(rows[:at]) if row.precision != "fp32"), None)
+    return Comparison(
+        rows, at, False, "magnifies the rounding before it", _pin(earlier, "fp32") if earlier else ""
+    )
+
+
+def _pin(row: Row, precision: str) -> str:
+    return f"module_precision={{{row.module!r}: {precision!r}}}" if row.module else f"precision={precision!r}"

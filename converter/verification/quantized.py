@@ -1,0 +1,89 @@
+"""The reference for a quantized conversion: the quantized graph itself, run in PyTorch.
+
+Two correct runs of such a graph differ, because a value near the middle of two steps may round either way.
+So the limit is how far the graph strays from itself when those near-ties are tipped.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..passes.evaluate import Compute, Run, in_fp32, widen
+from ..passes.precision.ops import FAKE_QUANTIZE
+from ..program import Program
+from .judge import MULTIPLE, Verdict, distance, weakness
+from .reference import Reference, Tensors
+from .rounding import Format, Rounding
+
+_TIPPED_RUNS = 6
+#: The distance over fewer elements than this varies too much from run to run for a close limit.
+_MANY = 256
+
+
+def unquantized(node: fx.Node, read: Callable[[fx.Node], Any]) -> Any:
+    """Computes a graph without the quantization that conversion added."""
+    if "exact" not in node.meta:
+        return in_fp32(node, read)
+    return read(node.args[0]) if node.target is FAKE_QUANTIZE else widen(node.meta["exact"])
+
+
+class Quantized:
+    label = "the quantized graph in PyTorch"
+
+    def __init__(
+        self, module: fx.GraphModule, outputs: Sequence[str], program: Program, original: Reference
+    ) -> None:
+        self._module, self._outputs, self._program, self._original = module, outputs, program, original
+
+    def __call__(self, tensors: Tensors, rounding: Rounding | None = None) -> Tensors:
+        return self._run(tensors, in_fp32)
+
+    def verdicts(self, got: Tensors, tensors: Tensors, format: Format) -> dict[str, Verdict]:
+        """On each output: whether the graph is the model but for quantization, and `got` is the graph's."""
+        traced = self._judge(self._original(tensors), unquantized, tensors, format)
+        if any(verdict.problem for verdict in traced.values()):
+            return traced
+        return self._judge(got, in_fp32, tensors, format)
+
+    def _run(self, tensors: Tensors, compute: Compute) -> Tensors:
+        values = dict(zip(self._outputs, Run(self._module, tensors.values(), compute).outputs()))
+        self._program.trim(values)
+        return {output.name: values[output.name] for output in self._program.outputs}
+
+    def _judge(self, got: Tensors, compute: Compute, tensors: Tensors, format: Format) -> dict[str, Verdict]:
+        wanted = self._run(tensors, compute)
+        tipped = functools.cache(lambda seed: self._run(tensors, _tipping(compute, format, seed)))
+        subject = "" if compute is in_fp32 else ", before quantization,"
+        verdicts = {}
+        for name, want in wanted.items():
+            error, limit = distance(got[name], want), format.floor if want.is_floating_point() else 0.0
+            for seed in range(_TIPPED_RUNS):
+                if limit < error < torch.inf:
+                    strays = distance(tipped(seed)[name], want, finite=True)
+                    limit = max(limit, strays * (2 if want.numel() >= _MANY else MULTIPLE))
+            problem = f"differs{subject} by {error:.2g} (limit {limit:.2g})" if error > limit else ""
+            verdicts[name] = Verdict(error, limit, problem, weakness(want, 0, format) if want.numel() else "")
+        return verdicts
+
+
+def _tipping(compute: Compute, format: Format, seed: int) -> Compute:
+    """Rounds as `format` does, and tips near-ties the other way: all with seed 0, else half of them."""
+    rounding, generator = Rounding(format, seed or None), torch.Generator().manual_seed(seed)
+
+    def tipped(node: fx.Node, read: Callable[[fx.Node], Any]) -> Any:
+        if node.target is not FAKE_QUANTIZE or (compute is unquantized and "exact" in node.meta):
+            with rounding:
+                return compute(node, read)
+        x, settings = read(node.args[0]), node.args[1:]
+        margin = (x.abs() + x.abs().nan_to_num(0, 0).mean()) * format.epsilon
+        if seed:
+            margin = margin * (torch.rand(x.shape, generator=generator) < 0.5)
+        below, nearest, above = (FAKE_QUANTIZE(x + side * margin, *settings) for side in (-1, 0, 1))
+        return torch.where(below != nearest, below, above)
+
+    return tipped

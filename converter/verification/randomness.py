@@ -1,0 +1,54 @@
+"""Gives the reference and a program's PyTorch pieces the same random numbers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .. import torch_piece
+from ..graph import written_arguments
+from ..program import Program, TorchPiece
+
+
+@contextlib.contextmanager
+def same_draws(program: Program) -> Iterator[None]:
+    """Around one run of either. The caller's generators are left as they were."""
+    ops = [op for step in program.steps if isinstance(step, TorchPiece) for op in torch_piece.operators(step)]
+    if not ops:
+        yield
+        return
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus), _Reseeding() if any(map(_is_random, ops)) else contextlib.nullcontext():
+        _seed()  # for other libraries' operators, which need not say that they are random
+        yield
+
+
+def _is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def _seed() -> None:
+    torch.default_generator.manual_seed(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(0)
+
+
+class _Reseeding(TorchDispatchMode):
+    """Conversion drops unused draws, reorders the rest and changes layouts, so each draw starts afresh."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, torch._ops.OpOverload) or not (_is_random(op) or op.namespace != "aten"):
+            return op(*args, **kwargs)
+        _seed()
+        if not _is_random(op):
+            return op(*args, **kwargs)
+        result = op(*pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, args), **kwargs)
+        return args[0].copy_(result) if written_arguments(op) == ["self"] else result
