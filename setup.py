@@ -5,6 +5,7 @@ HAS_RTX = (
     "(sys_platform == 'linux' and platform_machine == 'x86_64')"
     " or (sys_platform == 'win32' and platform_machine == 'AMD64')"
 )
+ON_LINUX = "sys_platform == 'linux' and platform_machine == 'x86_64'"
 
 setup(
     name="trt-converter",
@@ -12,7 +13,7 @@ setup(
     description="Convert PyTorch models to checked TensorRT engines, with or without a GPU",
     license="Apache-2.0",
     python_requires=">=3.10",
-    packages=[*find_packages(include=["converter*"]), "trt_plugins"],
+    packages=[*find_packages(include=["converter*"]), "trt_plugins", "trt_plugins.vision"],
     package_dir={"trt_plugins": "plugins"},
     package_data={"converter": ["py.typed"]},
     install_requires=[
@@ -38,10 +39,15 @@ setup(
             "pytest-xdist",
             "ruff",
             "scikit-image",
+            f"tensorrt-cu13-bindings; {ON_LINUX}",
+            f"tensorrt-lean-cu13-libs; {ON_LINUX}",
             "timm",
             "torchvision",
             "transformers",
         ],
     },
-    entry_points={"console_scripts": ["to-trt = converter.cli:main"]},
+    entry_points={
+        "console_scripts": ["to-trt = converter.cli:main"],
+        "trt_converter.rules": ["torchvision = trt_plugins.vision"],
+    },
 )

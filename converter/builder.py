@@ -16,6 +16,9 @@ from .spec import Options
 #: An input's smallest, usual and largest shape.
 Profile = Mapping[str, tuple[Sequence[int], Sequence[int], Sequence[int]]]
 
+#: The first compute capability that has each format.
+_FIRST_SM = {"bf16": 80, "int4": 80, "fp8": 89}
+
 
 def choose_backend(options: Options) -> _trt.Backend:
     """Standard TensorRT where it is installed and has a GPU to build on, else TensorRT-RTX."""
@@ -47,6 +50,21 @@ def choose_targets(options: Options, backend: _trt.Backend) -> tuple[str, ...]:
                 f"Unknown target {target!r} for {_trt.package(backend.name)}, which builds for "
                 f"{', '.join(known)} here. For another GPU, convert on it with backend='tensorrt'."
             )
+    for precision in (
+        options.precision,
+        options.weight_only,
+        options.io_dtype,
+        *(options.module_precision or {}).values(),
+    ):
+        first = _FIRST_SM.get(precision or "", 0)
+        if lacking := [target for target in targets if int(target[2:]) < first]:
+            whose = f"The target {lacking[0]}" if options.target else f"This GPU ({lacking[0]})"
+            raise InputError(
+                f"{whose} has no {precision}, which needs sm{first} or later. "
+                f"Use {'fp16' if precision == 'bf16' else 'int8'} instead, or name a newer GPU with target=."
+            )
+        if not targets and first > 80:  # the default would claim GPUs that cannot run the engine
+            targets = tuple(target for target in known if int(target[2:]) >= first)
     return targets
 
 
@@ -62,6 +80,8 @@ class Builder:
         self.take_errors()
         #: Tensors whose memory the network's weights point into.
         self.memory: list[Any] = []
+        #: The calls that plugins make into PyTorch, in order (see `kernels`).
+        self.plugins: dict[str, None] = {}
         self._raw = trt.Builder(self.logger)
         self._raw.error_recorder = recorder
         self.network = self._raw.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -81,7 +101,7 @@ class Builder:
         """What TensorRT has objected to since this was last called."""
         errors, _heard.errors = _heard.errors, []
         # With no GPU, each real error is followed by one about the missing driver.
-        return [_tidy(error) for error in errors if "catchCudaError" not in error]
+        return [_trt.tidy(error) for error in errors if "catchCudaError" not in error]
 
     def build(self, inputs: Sequence[Binding], outputs: Sequence[Binding], profile: Profile) -> Engine:
         """Build the network. `profile` has the inputs with a dynamic shape."""
@@ -112,6 +132,7 @@ class Builder:
             activation_bytes=_figure(heard, "Activation"),
             weight_bytes=_figure(heard, "Weights"),
             layers=self.network.num_layers,
+            plugins=tuple(self.plugins),
         )
 
     def _cure(self) -> str:
@@ -128,10 +149,6 @@ def _figure(lines: list[str], kind: str) -> int:
             f"This TensorRT did not log 'Total {kind} Memory', so it is not supported. Use another."
         )
     return max(map(int, found))
-
-
-def _tidy(error: str) -> str:
-    return re.sub(r"\s+In \w+ at \S+:\d+|^.*?Error Code \d+: ", "", error).strip()[:500]
 
 
 class _Heard(threading.local):

@@ -36,5 +36,7 @@ class Engine:
     layers: int
     #: How many bytes of weights may stay on the GPU, for an engine that streams the rest from the host.
     weight_budget: int | None = None
+    #: JSON text for each plugin that calls an operator in PyTorch, which must be defined again to load it.
+    plugins: tuple[str, ...] = ()
     #: The `simulator.Network` read back from TensorRT, where it was kept.
     network: Any = field(default=None, repr=False, compare=False)

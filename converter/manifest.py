@@ -13,7 +13,7 @@ from . import sizes
 from ._trt import DTYPES
 from .engine import Binding, Engine
 from .errors import FormatError
-from .program import Program, TorchPiece
+from .program import Length, Program, TorchPiece
 from .sizes import Guard, Range
 
 NAME = "model.json"
@@ -57,6 +57,7 @@ def encode(program: Program, simulation: Sequence[bytes] | None) -> dict[str, by
                 "weight_bytes": step.weight_bytes,
                 "layers": step.layers,
                 "weight_budget": step.weight_budget,
+                "plugins": step.plugins,
             }
         else:
             record = {
@@ -77,6 +78,7 @@ def encode(program: Program, simulation: Sequence[bytes] | None) -> dict[str, by
         "guards": [asdict(guard) for guard in program.guards],
         "writes": program.writes,
         "independent": program.independent,
+        "lengths": {name: asdict(length) for name, length in program.lengths.items()},
         "steps": steps,
         "calling": program.calling,
         "report": program.report,
@@ -178,7 +180,11 @@ class Manifest:
         guards = root["guards"].each(lambda field: _guard(field, used))
         independent = root["independent"].each(lambda field: field.among(axes, "a dynamic axis"))
         calling, report = root["calling"].value, root["report"].value
-        return Program(inputs, outputs, steps, axes, guards, writes.value, calling, report, independent)
+        padded = root["lengths"].of(dict) if "lengths" in root.value else ()
+        lengths = {name: _length(root["lengths"][name], name, outputs, known) for name in padded}
+        return Program(
+            inputs, outputs, steps, axes, guards, writes.value, calling, report, independent, lengths
+        )
 
     def simulation(self) -> list[bytes] | None:
         steps = self._root["steps"].each(lambda field: field)
@@ -208,6 +214,7 @@ class Manifest:
             weight_bytes=field["weight_bytes"].count(),
             layers=field["layers"].count(),
             weight_budget=None if budget.value is None else budget.count(),
+            plugins=field["plugins"].each(_plugin) if "plugins" in field.value else (),
         )
         known.update(binding.name for binding in engine.outputs)
         return engine
@@ -240,6 +247,22 @@ def _binding(field: _Field, axes: dict[str, Range] | None = None) -> Binding:
         return item.value if axes is None else item.among(axes, "a dynamic axis")
 
     return Binding(field["name"].text(), field["dtype"].among(_DTYPES, "a dtype"), field["shape"].each(size))
+
+
+def _length(field: _Field, name: str, outputs: Sequence[Binding], known: set[str]) -> Length:
+    length = Length(field["count"].among(known, "written by any step"), field["axis"].count())
+    if not any(binding.name == name and length.axis < len(binding.shape) for binding in outputs):
+        raise field.damaged("is not an axis of an output")
+    return length
+
+
+def _plugin(field: _Field) -> str:
+    try:
+        if {"op", "arguments", "inputs", "outputs"} == json.loads(field.text()).keys():
+            return field.value
+    except (ValueError, AttributeError):
+        pass
+    raise field.damaged("does not describe a plugin")
 
 
 def _range(field: _Field) -> Range:

@@ -22,6 +22,14 @@ class TorchPiece:
 
 
 @dataclass(frozen=True)
+class Length:
+    """An output is padded along `axis`, and the scalar value named `count` says how much of it is real."""
+
+    count: str
+    axis: int
+
+
+@dataclass(frozen=True)
 class Program:
     """Steps run in order over one namespace of tensors: each reads and writes values by name."""
 
@@ -41,6 +49,15 @@ class Program:
     report: Any = None
     #: The dynamic axes along which no row affects another, so a server may join requests (see `rows.py`).
     independent: tuple[str, ...] = ()
+    #: Outputs whose length depends on data (see `padding.py`).
+    lengths: dict[str, Length] = field(default_factory=dict)
+
+    def trim(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Cut the padded outputs among these tensors or arrays. Reading a count waits for the GPU."""
+        counts = {count: int(values[count]) for count in {length.count for length in self.lengths.values()}}
+        for name, length in self.lengths.items():
+            values[name] = values[name][(*[slice(None)] * length.axis, slice(counts[length.count]))]
+        return values
 
     @property
     def engines(self) -> tuple[Engine, ...]:

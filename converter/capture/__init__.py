@@ -16,20 +16,24 @@ import torch
 from torch import fx, nn
 from torch.export import Dim
 from torch.export.graph_signature import InputKind
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from .. import structure
 from ..calling import Inputs, dtype_name, read_inputs, unique
 from ..engine import Binding
 from ..errors import CaptureError, ConversionError
-from ..graph import SYMBOLIC, any_size, attribute, origin, val
+from ..extensions import substituted
+from ..graph import SYMBOLIC, any_size, attribute, new_module, origin, val
 from ..passes.canonical import canonicalize
 from ..passes.functionalize import functionalize
 from ..passes.subgraphs import splice
+from ..program import Length
 from .copying import private_copy
 from .failures import explain
 from .guards import Guards
 from .state import check_stateless, restoring
-from .watch import ORIGINALS, Retrace, Watch
+from .stand_ins import ORIGINALS
+from .watch import Retrace, Watch
 
 _PREFIX = "model."
 
@@ -45,6 +49,8 @@ class Capture:
     #: Inputs that the model writes in place: input name -> the output that holds its new contents.
     writes: dict[str, str]
     guards: Guards
+    #: The outputs that `padding.pad` has padded. Their counts are among `outputs`.
+    lengths: dict[str, Length] = dataclasses.field(default_factory=dict)
 
     def input_bindings(self) -> tuple[Binding, ...]:
         return tuple(
@@ -63,7 +69,7 @@ def capture(model: nn.Module, input_shape: Any) -> Capture:
     examples = tuple(torch.empty(shapes[name], dtype=spec.dtype) for name, spec in inputs.tensors.items())
     dynamic = tuple(dict.fromkeys(spec.axes, Dim.AUTO) for spec in inputs.tensors.values())
     try:
-        with _quietly(), any_size(), torch.inference_mode(False), torch.no_grad():
+        with substituted(), _quietly(), _lean(), any_size(), torch.inference_mode(False), torch.no_grad():
             exported = torch.export.export(
                 flat, examples, dynamic_shapes=(dynamic,) if inputs.axes else None, strict=False
             )
@@ -147,6 +153,17 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
+@contextlib.contextmanager
+def _lean() -> Iterator[None]:
+    """Spare export what we do not use: a stack trace for each node, and Python source for its graphs."""
+    before, fx.config.do_not_emit_stack_traces = fx.config.do_not_emit_stack_traces, True
+    try:
+        with _use_lazy_graph_module(True):
+            yield
+    finally:
+        fx.config.do_not_emit_stack_traces = before
+
+
 def _unlift(exported: torch.export.ExportedProgram) -> fx.GraphModule:
     """Export passes weights in as arguments. Make each a `get_attr` under its name in the model."""
     graph, source = exported.graph, exported.graph_module
@@ -174,7 +191,7 @@ def _unlift(exported: torch.export.ExportedProgram) -> fx.GraphModule:
         elif node.users:
             copies[node] = made.get_attr(node.meta["constant"])
             copies[node].meta["val"] = node.meta["val"]
-    return fx.GraphModule(attributes, made)
+    return new_module(attributes, made)
 
 
 def _normalize(module: fx.GraphModule, within: fx.Node | None = None) -> tuple[fx.GraphModule, list[int]]:
@@ -192,7 +209,7 @@ def _normalize(module: fx.GraphModule, within: fx.Node | None = None) -> tuple[f
             node.meta.pop("val", None)
     graph, written = functionalize(module.graph)
     canonicalize(graph)
-    return fx.GraphModule(module, graph).eval(), written
+    return new_module(module, graph), written
 
 
 def _inline_modes(graph: fx.Graph) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 import traceback
 from typing import Any
 
@@ -28,6 +29,12 @@ def explain(error: Exception, model: nn.Module, inputs: Inputs) -> ConversionErr
             "An engine is one fixed graph. Use torch.where or torch.cond for that line, "
             'or run the model with torch.compile(model, backend="to_trt").'
         )
+    if op := _without_fake(error):
+        return CaptureError(
+            f"The operator {op} has no fake implementation, so its result's shape is unknown {place}\n"
+            f'Add one with @torch.library.register_fake("{op.replace(".", "::")}"): a function of the same '
+            "arguments that returns empty tensors of the right shape and dtype. See docs/extending.md."
+        )
     # Fake tensors word their errors badly. If the inputs are at fault, PyTorch itself says it better.
     try:
         run_eagerly(private_copy(model), inputs, inputs.examples(inputs.sizes("opt")))
@@ -37,6 +44,15 @@ def explain(error: Exception, model: nn.Module, inputs: Inputs) -> ConversionErr
         f"The model runs in PyTorch, but cannot be traced {place}\n{_summary(error)}\n"
         "Rewrite that line with torch operators on tensors, or wrap it as a torch.library operator."
     )
+
+
+def _without_fake(error: Exception) -> str | None:
+    """The library operator that failed for want of a fake implementation, if that is what happened."""
+    if type(error).__name__ == "UnsupportedOperatorException":
+        op = error.func  # type: ignore[attr-defined]
+        return None if op.namespace == "aten" else str(op.overloadpacket)
+    found = re.search(r"no fake impl registered for <CustomOpDef\((\w+)::(\w+)", str(error))
+    return found and f"{found[1]}.{found[2]}"
 
 
 def run_eagerly(model: nn.Module, inputs: Inputs, tensors: dict[str, torch.Tensor], mode: Any = None) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -15,43 +16,22 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from ..graph import Origin
+from . import stand_ins
 from .guards import Guards
-
-aten = torch.ops.aten
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+#: Where operators are wrapped or stood in for. The line of interest is the one that called them.
+_WRAPPERS = re.compile(r"[\\/](torchvision[\\/]ops|(trt_)?plugins[\\/]vision)[\\/]|contextlib")
 _CAPTURE = os.path.dirname(__file__) + os.sep
-
-# PyTorch finds the shapes of recurrent layers by unrolling them, which is slow and fixes the sequence
-# length. They are traced as these stand-ins, which have the same schemas, and then changed back.
-_LIBRARY = torch.library.Library("trt_converter_capture", "DEF")
-_STAND_INS: dict[Any, Any] = {}
-ORIGINALS: dict[Any, Any] = {}
-
-
-def _recurrent_shapes(x: torch.Tensor, state: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
-    states, bidirectional = state if isinstance(state, (list, tuple)) else [state], rest[5]
-    output = x.new_empty((*x.shape[:2], states[0].shape[2] * (1 + bidirectional)))
-    return output, *(s.new_empty(s.shape) for s in states)
-
-
-for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-    _op = getattr(aten, _name).input
-    _LIBRARY.define(_name + str(_op._schema).removeprefix(f"aten::{_name}.input"))
-    torch.library.register_fake(f"trt_converter_capture::{_name}", _recurrent_shapes, lib=_LIBRARY)
-    _STAND_INS[_op] = _STAND_INS[getattr(torch, _name)] = getattr(
-        torch.ops.trt_converter_capture, _name
-    ).default
-    ORIGINALS[_STAND_INS[_op]] = _op
 
 
 def user_line(frames: Iterable[tuple[str, int]]) -> Origin:
     """The first of these (file, line) pairs, innermost first, that is the user's own; else a layer's."""
     layer = Origin()
     for file, line in frames:
-        if not file.startswith((_TORCH, _PACKAGE, "<eval_with_key>")) and "contextlib" not in file:
+        if not file.startswith((_TORCH, _PACKAGE, "<eval_with_key>")) and not _WRAPPERS.search(file):
             return Origin("", file, line)
         if not layer.file and file.startswith(_LAYERS) and not file.endswith("module.py"):
             layer = Origin("", file, line)
@@ -77,11 +57,9 @@ class Watch(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # the branches of torch.cond
             return func(*args, **kwargs)
-        if func in _STAND_INS and len(args) == 9 and isinstance(args[3], bool):  # not a packed sequence
-            func = _STAND_INS[func]
         place = self.origin or user_line(_stack(sys._getframe(1)))
         with self.guards.caused_by(place):
-            result = func(*args, **kwargs)
+            result = stand_ins.call(func, args, kwargs)
         if (tracing := get_proxy_mode()) is not None:
             for node in reversed(tracing.tracer.graph.nodes):
                 if "origin" in node.meta:

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ..errors import CaptureError, ConversionError, Unsupported
+from ..extensions import fp32_sources
 from ..graph import SYMBOLIC, attribute, bind_schema, faking, on_copies, op_name, val
 from ..passes.subgraphs import trace_function
 from . import registry
@@ -28,6 +29,8 @@ _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.defaul
 
 #: The operators being taken apart, so that one defined through itself is not taken apart for ever.
 _OPEN: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("open", default=())
+#: The operators whose rule, a user's, is running. If it calls its operator, it gets what it overrides.
+_OVERRIDING: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("overriding", default=())
 _TRACING = contextvars.ContextVar("tracing", default=False)
 
 
@@ -42,9 +45,12 @@ def call(function: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.Tag.nondeterministic_seeded in getattr(function, "tags", ()) and not registry.find(function):
         raise NoRule("it is random, and an engine cannot draw PyTorch's random numbers")
     declined: Unsupported = NoRule("no rule")
-    if (rule := registry.find(function)) is not None:
+    rule, ours = registry.find(function), registry.BUILT_IN.get(function)
+    if rule is not ours and function in _OVERRIDING.get():
+        rule, declined = ours, Unsupported("its rule calls the operator itself")
+    for candidate in filter(None, dict.fromkeys((rule, ours))):
         try:
-            return _apply(rule, function, args, kwargs)
+            return _apply(candidate, function, args, kwargs)
         except Unsupported as error:
             declined = error
     if function in _OPEN.get() or (parts := decomposition(function)) is None:
@@ -69,6 +75,8 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
 
 
 def _apply(rule: registry.Rule, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if any(isinstance(arg, torch.Tensor) for arg in args):  # as in a rule's `x + torch.arange(3)`
+        args = pytree.tree_map_only(torch.Tensor, current().constant, args)
     if isinstance(op, torch._ops.OpOverload):
         given, named = bind_schema(op, args, kwargs), _parameters(rule)
         specs = [spec for spec in op._schema.arguments if not (spec.kwarg_only and spec.name in _PLACEMENT)]
@@ -78,10 +86,18 @@ def _apply(rule: registry.Rule, op: Any, args: tuple[Any, ...], kwargs: dict[str
             for spec in specs
             if spec.kwarg_only and (spec.name in named or not _is_default(given[spec.name], spec))
         }
-    if getattr(rule, "__module__", "").startswith(f"{__package__}.") or getattr(rule, "func", None):
+    if rule is registry.BUILT_IN.get(op):
         return rule(*args, **kwargs)
-    with _DynamicFactories():
-        result = rule(*args, **kwargs)
+    try:
+        inspect.signature(rule).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{error}: it must take the arguments of {getattr(op, '_schema', op)}") from None
+    token = _OVERRIDING.set((*_OVERRIDING.get(), op))
+    try:
+        with _DynamicFactories():
+            result = rule(*args, **kwargs)
+    finally:
+        _OVERRIDING.reset(token)
     net = current()
     result = pytree.tree_map_only(net.trt.ITensor, net.wrap, result)
     return pytree.tree_map_only(torch.Tensor, net.constant, result)
@@ -182,6 +198,8 @@ def run_node(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
 
     def read(source: fx.Node) -> Any:
         value = values[source]
+        if isinstance(value, Tensor) and compute and source in fp32_sources(node):
+            return value.to(val(source).dtype)
         return value.to(working(val(source).dtype)) if isinstance(value, Tensor) else value
 
     def check(result: Any, wanted: Any) -> Any:
@@ -208,7 +226,8 @@ def run_node(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
                 and not _OPEN.get()
                 and not registry.find(node.target)
             ):
-                raise NoRule("the shape of its result depends on the values in a tensor")
+                why = "the shape of its result depends on the values in a tensor"
+                raise NoRule(node.meta.get("unpadded", why))
     args, kwargs = fx.map_arg((node.args, node.kwargs), read)
     if compute:
         args, kwargs = pytree.tree_map_only(torch.dtype, working, (args, kwargs))

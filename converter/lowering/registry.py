@@ -2,62 +2,49 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.metadata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import torch
-
 from ..errors import InputError
-from ..graph import written_arguments
+from ..extensions import FP32, LOADING, load_plugins, overloads_of
 
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
 
 RULES: dict[Any, Rule] = {}
-ENTRY_POINTS = "trt_converter.rules"
+#: Our own rules, which stay behind those that override them.
+BUILT_IN: dict[Any, Rule] = {}
 
 
-def rule(*ops: Any) -> Callable[[_R], _R]:
+def rule(*ops: Any, fp32: Sequence[str] = ()) -> Callable[[_R], _R]:
     """Register the decorated function as the lowering of these operators, in place of any earlier one.
 
     An operator is an overload (`torch.ops.aten.add.Tensor`), all overloads of a name
     (`torch.ops.mylib.warp`), or the result of `torch.library.custom_op`. The function gets the operator's
     arguments, with a `Tensor` for each tensor, and raises `Unsupported` for those it cannot handle.
+    `fp32` names arguments, such as coordinates, that `precision=` must not round for it.
     """
     overloads = [overload for op in ops for overload in overloads_of(op)]
+    kept = (fp32,) if isinstance(fp32, str) else tuple(fp32)
+    for name in kept:
+        if not any(spec.name == name for overload in overloads for spec in overload._schema.arguments):
+            raise InputError(f"fp32= names {name!r}, which is not an argument of {overloads[0]._schema}.")
 
     def register(function: _R) -> _R:
-        RULES.update(dict.fromkeys(overloads, function))
+        ours = str(getattr(getattr(function, "func", function), "__module__", "")).startswith(
+            f"{__package__}."
+        )
+        for overload in overloads:
+            if ours:
+                BUILT_IN[overload] = function
+            if ours or not LOADING.get() or RULES.get(overload) is BUILT_IN.get(overload):
+                RULES[overload], FP32[overload] = function, kept
         return function
 
     return register
-
-
-def overloads_of(op: Any) -> list[Any]:
-    op = getattr(op, "_opoverload", op)
-    if isinstance(op, (torch._ops.OpOverload, torch._ops.HigherOrderOperator)):
-        return [op]
-    if not isinstance(op, torch._ops.OpOverloadPacket):
-        raise InputError(
-            f"{op!r} is not an operator. Name one from torch.ops, such as torch.ops.aten.add.Tensor "
-            "or torch.ops.mylib.warp, or one made by torch.library.custom_op."
-        )
-    overloads = (getattr(op, name) for name in op.overloads())
-    return [overload for overload in overloads if not written_arguments(overload)]
 
 
 def find(op: Any) -> Rule | None:
     if op not in RULES and getattr(op, "namespace", "aten") not in ("aten", "prims"):
         load_plugins()
     return RULES.get(op)
-
-
-@functools.cache
-def load_plugins() -> None:
-    """Import the installed rule packages. Rules that are already registered win over theirs."""
-    earlier = dict(RULES)
-    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
-        entry.load()
-    RULES.update(earlier)

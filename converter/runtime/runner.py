@@ -31,6 +31,11 @@ def load(
 
 
 def require_engines_only(program: Program, folder: PathLike) -> None:
+    if any(engine.plugins for engine in program.engines):
+        raise InputError(
+            f"The model in {folder} has a plugin that calls PyTorch, so it cannot run without torch. Open it "
+            "with converter.load, or give kernel_plugin a Triton kernel and convert it again."
+        )
     if pieces := len(program.steps) - len(program.engines):
         raise InputError(
             f"{pieces} of the {len(program.steps)} steps of the model in {folder} run in PyTorch, as it was "
@@ -70,6 +75,7 @@ class Runner:
         finally:
             if self._closed:  # by another thread, perhaps before this call loaded the engine again
                 self.close()
+        self._program.trim(values)
         outputs = {
             name: values[name].astype(dtype, copy=False) for name, dtype in self._output_dtypes.items()
         }

@@ -51,8 +51,8 @@ class Session:
         self.engine = engine
         self._gpu = found
         self._backend = _trt.backend(engine.backend)
-        # Streaming weights makes a launch synchronous, which cannot be captured.
-        self.cuda_graphs = cuda_graphs and engine.weight_budget is None
+        # Streaming weights makes a launch synchronous, which cannot be captured. Nor can PyTorch's allocator.
+        self.cuda_graphs = cuda_graphs and engine.weight_budget is None and not engine.plugins
         self._lock = threading.Lock()
         self._loaded: Any = None
         self._kernels: KernelCache | None = None

@@ -30,6 +30,8 @@ def why_python(program: Program) -> str | None:
         return "Triton's tensorrt backend does not load TensorRT-RTX engines"
     if program.guards:
         return "the model has conditions on its sizes, which only our runtime checks"
+    if program.lengths:
+        return "the engine pads its outputs, which only our runtime cuts to their length"
     if engine.weight_budget is not None:
         return "the engine streams its weights"
     bindings = program.inputs + program.outputs

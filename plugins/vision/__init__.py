@@ -1,0 +1,9 @@
+"""torchvision's operators as native TensorRT layers. Importing this package registers their rules."""
+
+import importlib.util
+
+if importlib.util.find_spec("torchvision") is not None:
+    from . import deform_conv, nms, roi_align  # noqa: F401
+    from .nms import padded_nms
+
+    __all__ = ["padded_nms"]

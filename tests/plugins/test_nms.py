@@ -1,0 +1,202 @@
+"""Unchanged torchvision code that ends in NMS is one engine, and gives exactly what PyTorch does."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torchvision.ops import batched_nms, nms, roi_align
+from trt_plugins.vision import padded_nms
+
+import converter
+from converter import ConversionError, Input, UnsupportedError, check, to_trt
+from tests.cases.case import Fn
+from tests.support import assert_matches, converts
+
+
+def detections(count, seed=0, extent=60):
+    generator = torch.Generator().manual_seed(seed)
+    corner, size, scores = torch.rand(count, 5, generator=generator).split(2, 1)
+    boxes = torch.cat([corner * extent, corner * extent + size * 30 + 1], 1)
+    return boxes, scores[:, 0].clone(), torch.randint(3, (count,), generator=generator)
+
+
+def up_to(most, *tensors):
+    return [
+        Input(min=(1, *t.shape[1:]), max=(most, *t.shape[1:]), example=t, axes={0: "boxes"}) for t in tensors
+    ]
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.regress, self.classify = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 3, 3, padding=1)
+
+    def forward(self, features):
+        centre, size = self.regress(features)[0].flatten(1).T.split(2, 1)
+        boxes = torch.cat([centre * 8 - size.exp() * 3, centre * 8 + size.exp() * 3], 1)
+        scores, labels = self.classify(features)[0].flatten(1).sigmoid().max(0)
+        good = scores > 0.6
+        boxes, scores, labels = boxes[good], scores[good], labels[good]
+        keep = batched_nms(boxes, scores, labels, 0.4)[:20]
+        return {"boxes": boxes[keep], "scores": scores[keep], "labels": labels[keep]}
+
+
+@pytest.fixture(scope="module")
+def head():
+    model = Head().eval()
+    return model, to_trt(model, Input(min=(1, 4, 2, 2), opt=(1, 4, 8, 8), max=(1, 4, 12, 12)))
+
+
+def test_a_detection_head_is_one_engine(head):
+    model, m = head
+    assert len(m.engines) == 1
+    lengths = set()
+    for x in (torch.randn(1, 4, 12, 11), torch.randn(1, 4, 3, 3), torch.zeros(1, 4, 5, 5)):
+        assert_matches(m, model, x)
+        lengths.add(len(m.simulate(x)["boxes"]))
+    assert {0, 20} < lengths
+
+
+def test_both_runtimes_cut_the_outputs_after_loading(head, device, tmp_path):
+    model, m = head
+    m.save(tmp_path, simulation=True)
+    x = torch.randn(1, 4, 4, 4, generator=torch.Generator().manual_seed(1))
+    with torch.no_grad():
+        want = model(x)
+    assert 0 < len(want["boxes"]) < 16
+    loaded = converter.load(tmp_path)
+    torch.testing.assert_close(loaded.simulate(x), want)
+    torch.testing.assert_close(loaded(x.to(device)), want, check_device=False)
+    loaded.close()
+    with converter.runtime.load(tmp_path) as runner:
+        assert [output.shape for output in runner.outputs] == [("?", 4), ("?",), ("?",)]
+        arrays = runner.run({"features": x.numpy()})
+    torch.testing.assert_close({name: torch.from_numpy(a) for name, a in arrays.items()}, want)
+
+
+def test_a_damaged_length_is_refused(head, tmp_path):
+    head[1].save(tmp_path)
+    document = json.loads((tmp_path / "model.json").read_text())
+    document["lengths"]["scores"]["axis"] = 1
+    (tmp_path / "model.json").write_text(json.dumps(document))
+    with pytest.raises(ConversionError, match=r"lengths\.scores is not an axis"):
+        converter.load(tmp_path)
+
+
+def test_nms_on_awkward_values():
+    model = Fn(lambda boxes, scores: nms(boxes, scores, 0.3))
+    boxes, scores, _ = detections(40)
+    m = converts(model, boxes, scores, shapes=up_to(64, boxes, scores))
+    odd = scores.clone()
+    odd[[3, 20]], odd[[1, 7]], odd[30:] = torch.nan, torch.inf, -torch.inf
+    broken = boxes.clone()
+    broken[::5, 2:], broken[1::7, 0], broken[2] = broken[::5, :2], torch.nan, boxes[2].flip(0)
+    # Their overlap is 0.3 in float32, which is just above 0.3.
+    on_the_threshold = torch.tensor([[0.0, 0, 10, 1], [0, 0, 3, 1]])
+    for args in [
+        (boxes, scores.round(decimals=1)),
+        (boxes, odd),
+        (broken, scores),
+        (boxes[:1], scores[:1]),
+        (boxes[:1].expand(9, 4), torch.zeros(9)),
+        (on_the_threshold, torch.tensor([2.0, 1])),
+    ]:
+        assert_matches(m, model, *args)
+
+
+def test_batched_nms_on_both_sides_of_torchvisions_switch():
+    model = Fn(lambda *args: batched_nms(*args, 0.1)[:60])
+    m = converts(model, *detections(50), shapes=up_to(20_000, *detections(50)))
+    for count in (1000, 1001, 5000):
+        boxes, scores, classes = detections(count)
+        assert_matches(m, model, boxes - 60, scores, classes)
+    assert m.report.guards == ()
+    assert m.report.activation_bytes < 20_000 * 200
+
+
+def two_images(boxes, scores):
+    first, second = nms(boxes[:9], scores[:9], 0.2), nms(boxes[9:], scores[9:], 0.2)
+    return torch.cat([boxes[first], boxes[:2], boxes[9:][second]])
+
+
+def filtered_after(boxes, scores):
+    keep = nms(boxes, scores, 0.2)
+    return keep[scores[keep] > 0.5]
+
+
+def rows_of_six(boxes, scores):
+    rows = torch.cat([boxes, scores[:, None]], 1)[nms(boxes, scores, 0.2)][:5]
+    return torch.cat([rows[:, :4].clamp(0, 50) / 2, rows[:, 4:], torch.ones_like(rows[:, :1])], 1)[None]
+
+
+def by_where(boxes, scores):
+    box, label = torch.where(torch.stack([scores, 1 - scores], 1) > 0.4)
+    keep = batched_nms(boxes[box], scores[box], label, 0.2)
+    return box[keep], label[keep], torch.scalar_tensor(keep.shape[0])
+
+
+def into_an_roi_head(boxes, scores):
+    features = (scores[:, None] * scores).reshape(1, 1, 30, 30)
+    pooled = roi_align(features, [boxes[nms(boxes, scores, 0.2)[:8]]], 2, 0.3, 2)
+    return pooled.flatten(1).softmax(1)
+
+
+@pytest.mark.parametrize("function", [two_images, filtered_after, rows_of_six, by_where, into_an_roi_head])
+def test_what_follows_nms_stays_in_the_engine(function):
+    m = converts(function, *detections(30)[:2])
+    assert len(m.engines) == 1
+    assert_matches(m, Fn(function), *detections(30, seed=1, extent=3)[:2])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda kept: kept.mean(0),
+        lambda kept: kept.softmax(0),
+        lambda kept: kept.flip(0),
+        lambda kept: kept[-2:],
+        lambda kept: kept / kept.shape[0],
+        lambda kept: kept.T.reshape(-1, 4),
+        lambda kept: kept @ kept.T,
+    ],
+)
+def test_a_use_that_padding_would_change_is_refused(use):
+    model = Fn(lambda boxes, scores: use(boxes[nms(boxes, scores, 0.5)]))
+    with pytest.raises(
+        UnsupportedError, match=r"(?s)torchvision\.nms.*test_nms\.py.*padded_nms.*fallback=True"
+    ):
+        to_trt(model.eval(), list(detections(10)[:2]))
+
+
+def test_a_mask_alone_is_not_padded():
+    assert not check(Fn(lambda x: x[x > 0]).eval(), (5,)).ok
+
+
+def test_the_padded_form_has_a_fixed_size():
+    boxes, scores, classes = detections(30)
+    want = batched_nms(boxes, scores, classes, 0.2)
+    m = converts(lambda *args: padded_nms(args[0], args[1], 0.2, 40, args[2]), boxes, scores, classes)
+    keep, count = m.simulate(boxes, scores, classes)
+    assert count == len(want) and keep.tolist() == want.tolist() + [0] * (40 - len(want))
+
+
+def test_fp16_leaves_boxes_and_scores_alone():
+    boxes, scores, classes = detections(60)
+    converts(lambda *args: batched_nms(*args, 0.3), boxes + 9000, scores + 100, classes, precision="fp16")
+
+
+def test_the_entry_point_finds_the_rules_and_torchvision_is_left_as_it_was():
+    script = """
+import torch, torchvision, converter
+class Model(torch.nn.Module):
+    def forward(self, boxes, scores):
+        return torchvision.ops.batched_nms(boxes, scores, scores.long(), 0.5)
+code = torchvision.ops.batched_nms.__code__
+assert converter.check(Model(), [(2000, 4), (2000,)]).ok
+assert torchvision.ops.batched_nms.__code__ is code
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
