@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 
 class ConversionError(Exception):
     """The base of every error in this package."""
@@ -29,6 +31,11 @@ class BuildError(ConversionError):
 
 class VerificationError(ConversionError):
     """The converted model does not compute what the original does."""
+
+    def __init__(self, message: str, *, tensors: Any = None, comparison: Any = None) -> None:
+        super().__init__(message)
+        #: The inputs that show it, by name, and the `Comparison` of the layers, where they are known.
+        self.tensors, self.comparison = tensors, comparison
 
 
 class SimulationError(ConversionError):

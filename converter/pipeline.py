@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -42,10 +43,22 @@ from .verification.layers import compare_layers
 from .verification.reference import Eager
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Tracing makes many objects that stay alive, and each collection would walk all of PyTorch's too."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def convert(model: nn.Module, input_shape: Any, options: Options) -> Program:
     started, options = time.perf_counter(), precision.resolve(options, model)
     choose_targets(options, choose_backend(options))  # fail before the slow part
-    with progress.step("Tracing"):
+    with progress.step("Tracing"), _without_garbage_collection():
         captured = _capture(model, input_shape, options)
         check_room(captured.graph, options.verify)
     graph = prepare(captured, options)

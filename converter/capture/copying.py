@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..errors import ConversionWarning, InputError
+from .quantizers import freeze_quantizers
 
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
 
@@ -34,6 +35,7 @@ def private_copy(model: nn.Module, warn: bool = False) -> nn.Module:
             if id(value) not in memo and not isinstance(value, _COPIED):
                 memo[id(value)] = _on_cpu(value, separate) if isinstance(value, torch.Tensor) else value
     made = copy.deepcopy(model, memo)
+    freeze_quantizers(made)
     if training:
         try:
             made.eval()

@@ -14,6 +14,7 @@ from ..errors import ConversionError, ConversionWarning
 
 _COMMANDS = (
     "convert",
+    "compare",
     "inspect",
     "export_triton",
 )

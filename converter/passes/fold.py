@@ -35,6 +35,7 @@ def foldable(op: Any) -> bool:
         op is not on_copies
         and getattr(op, "namespace", None) in ("aten", "prims")
         and torch.Tag.nondeterministic_seeded not in op.tags
+        and "fake_quantize" not in op.__name__  # it becomes a dequantize layer with the same scale
     )
 
 

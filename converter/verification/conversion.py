@@ -112,7 +112,7 @@ def _blame_the_rest(error: VerificationError, executor: Executor, reference: Ref
             _append(
                 error,
                 "The engine ran on the GPU. The simulator shows no fault in the same network, so the "
-                "difference comes from TensorRT's kernels. Try a higher precision, or another backend or version.",
+                "difference comes from TensorRT's kernels. Try a higher precision, or another backend.",
             )
             return
     if layers is not None:

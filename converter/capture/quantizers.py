@@ -1,0 +1,27 @@
+"""Makes the `FakeQuantize` modules of torch.ao and torchao traceable, with the scales that they have now."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import nn
+
+_PARTS = ("fake_quant_enabled", "activation_post_process", "scale", "zero_point", "ch_axis")
+
+
+def freeze_quantizers(model: nn.Module) -> None:
+    """They branch on flags held in tensors, and go on observing in eval mode. `model` is a private copy."""
+    for module in model.modules():
+        if all(hasattr(module, part) for part in _PARTS) and "forward" not in vars(module):
+            module.forward = functools.partial(_quantize, module, bool(module.fake_quant_enabled))
+
+
+def _quantize(module: nn.Module, enabled: bool, x: torch.Tensor) -> torch.Tensor:
+    if not enabled:
+        return x
+    observer, zero = module.activation_post_process, module.zero_point.int()
+    ends = (observer.quant_min, observer.quant_max)
+    if module.scale.numel() > 1:
+        return torch.fake_quantize_per_channel_affine(x, module.scale, zero, module.ch_axis, *ends)
+    return torch.fake_quantize_per_tensor_affine(x, module.scale, zero, *ends)

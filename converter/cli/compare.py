@@ -1,0 +1,31 @@
+"""`to-trt compare`: the error of each module, and where it first grows."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from . import options
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "compare",
+        help="show each module's error, and where it first grows",
+        description="Simulate the converted model beside PyTorch, and print each module's error in execution "
+        "order. Exits with 1 if a layer is wrong, rather than only rounded.",
+    )
+    options.add_model(parser)
+    options.add_options(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    given = options.read_options(args)
+    model, input_shape = options.read_model(args)
+
+    from ..api import compare
+
+    comparison = compare(model, input_shape, **given)
+    print(comparison)
+    return int(comparison.wrong)

@@ -1,0 +1,68 @@
+"""The error of each module in a converted model, and where it begins. It needs no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .text import plural, table
+
+
+@dataclass(frozen=True)
+class Row:
+    """One call of a module, or a stretch of its own code between calls of its children."""
+
+    module: str
+    #: Its first wrong operator, or else its last, with the file and line that call it, and that line's text.
+    operator: str
+    place: str
+    code: str
+    #: "fp32", "fp16", "bf16" or "quantized".
+    precision: str
+    #: The distance of its result from the original model's.
+    error: float
+    #: The largest distance of one of its operators from PyTorch's, given the same inputs.
+    own_error: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    #: In execution order.
+    rows: tuple[Row, ...]
+    #: The index of the row where the error first grows, if it does.
+    index: int | None = None
+    #: Whether that row is wrong in itself, rather than rounded.
+    wrong: bool = False
+    cause: str = ""
+    #: The option of `to_trt` that would mend it.
+    mend: str = ""
+
+    @property
+    def first(self) -> Row | None:
+        """The row where the error first grows."""
+        return None if self.index is None else self.rows[self.index]
+
+    def __str__(self) -> str:
+        return self.excerpt(len(self.rows))
+
+    def excerpt(self, around: int) -> str:
+        """The table, cut to this many rows on each side of the marked one, and what follows from it."""
+        middle = len(self.rows) - 1 if self.index is None else self.index
+        start, stop = max(middle - around, 0), min(middle + around + 1, len(self.rows))
+        cells = [
+            (
+                ">" if i == self.index else " ",
+                *(row.module or "(model)", row.operator.removeprefix("aten."), row.precision),
+                *(f"{row.error:.1e}", f"{row.own_error:.1e}", row.place),
+            )
+            for i, row in enumerate(self.rows[start:stop], start)
+        ]
+        head, *lines = table([(" ", "module", "operator", "precision", "error", "its own", "source"), *cells])
+        before, after = ([f"   ({plural(n, 'more row')})"] * (n > 0) for n in (start, len(self.rows) - stop))
+        return "\n".join([head, *before, *lines, *after, self._conclusion()])
+
+    def _conclusion(self) -> str:
+        if (row := self.first) is None:
+            return "In the simulator, every layer matches PyTorch to within its rounding."
+        lines = [f"The error first grows in {row.module or 'the model itself'}: {row.operator} {self.cause}."]
+        lines += [f"  {row.place}: {row.code}"] if row.place else []
+        return "\n".join(lines + [f"To mend it, convert with {self.mend}."] * bool(self.mend))

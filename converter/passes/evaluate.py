@@ -1,0 +1,88 @@
+"""Run a graph in PyTorch one node at a time, in fp32, holding only the tensors that are still needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from ..errors import InputError
+from ..graph import attribute, op_name, origin, val
+
+HALVES = (torch.float16, torch.bfloat16)
+
+#: Computes a node, given a way to read the nodes before it.
+Compute = Callable[[fx.Node, Callable[[fx.Node], Any]], Any]
+
+
+def widen(value: Any) -> Any:
+    """Half-precision tensors and dtypes as fp32."""
+    if isinstance(value, (list, tuple)):
+        return [widen(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype in HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
+
+
+def needs_own_dtype(node: fx.Node) -> bool:
+    """Whether a node reinterprets bits, or holds graphs whose dtypes are fixed."""
+    return node.target is torch.ops.aten.view.dtype or isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def in_fp32(node: fx.Node, read: Callable[[fx.Node], Any]) -> Any:
+    """The result of one call."""
+
+    def own(source: fx.Node) -> Any:
+        value = read(source)
+        return value.to(val(source).dtype) if isinstance(value, torch.Tensor) else value
+
+    if needs_own_dtype(node):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), own)
+    else:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), read)
+        args, kwargs = widen(args), {name: widen(value) for name, value in kwargs.items()}
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return widen(node.target(*args, **kwargs))
+    except (RuntimeError, IndexError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise InputError(f"{op_name(node)} fails in PyTorch ({cause}) {origin(node)}") from None
+
+
+class Run:
+    """Iterating computes each node and yields it. Its entry in `values` may then be replaced."""
+
+    def __init__(
+        self, module: fx.GraphModule, inputs: Iterable[torch.Tensor], compute: Compute = in_fp32
+    ) -> None:
+        self._graph, self._compute = module.graph, compute
+        self.values: dict[fx.Node, Any] = dict(zip(self._graph.find_nodes(op="placeholder"), inputs))
+
+    def read(self, node: fx.Node) -> Any:
+        return widen(attribute(node) if node.op == "get_attr" else self.values[node])
+
+    def __iter__(self) -> Iterator[fx.Node]:
+        last_user = {source: node for node in self._graph.nodes for source in node.all_input_nodes}
+        for node in self._graph.nodes:
+            if node.op in ("get_attr", "output"):
+                continue
+            if node.op != "placeholder":
+                self.values[node] = self._compute(node, self.read)
+            yield node
+            for source in node.all_input_nodes:
+                if last_user[source] is node:
+                    self.values.pop(source, None)
+
+    def outputs(self) -> list[torch.Tensor]:
+        for _ in self:
+            pass
+        return [self.read(node) for node in self._graph.output_node().args[0]]
+
+
+def floats(value: Any) -> list[torch.Tensor]:
+    """The tensors in a result whose dtype a precision decides."""
+    leaves = [value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value)
+    return [t for t in leaves if isinstance(t, torch.Tensor) and t.dtype in (torch.float32, *HALVES)]

@@ -1,0 +1,127 @@
+"""Choose the float dtype that each node is computed in."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from ...graph import attribute, emit, fake_mode, faking, is_constant, origin, val
+from ..evaluate import floats, needs_own_dtype
+from .families import contraction, is_matrix
+from .kinds import by_kind
+from .ops import DEQUANTIZE, FAKE_QUANTIZE
+from .ranges import HEADROOM, Ranges, peak
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+PINNED = "pinned"
+
+#: The dtype that the user chose for a module path, if any.
+Pins = Callable[[str], torch.dtype | None]
+
+_FP16 = torch.finfo(torch.float16)
+
+
+def assign(graph: fx.Graph, dtype: torch.dtype | None, pins: Pins, ranges: Ranges, half_model: bool) -> None:
+    """Compute in `dtype` wherever that is safe. With None, only pinned nodes leave their own dtype.
+
+    What a `half_model` computes in fp32, it does so on purpose.
+    """
+    kept: dict[fx.Node, str] = {}
+    if dtype is torch.float16:
+        limit = _FP16.max / HEADROOM
+        growing = {
+            node
+            for node, size in ranges.per_term.items()
+            if ranges.peaks[node] <= limit < size * contraction(node)
+        }
+        kept = _by_range(graph, ranges) | by_kind(graph, dtype, growing)
+    elif dtype is torch.bfloat16:
+        kept = by_kind(graph, dtype)
+
+    for node in graph.nodes:
+        if node.op != "call_function" or not _has_choice(node):
+            continue
+        chosen, reason = pins(origin(node).module), PINNED
+        if chosen is None:
+            reason = kept.get(node, "")
+            if half_model and dtype is not torch.float32 and _is_fp32(node):
+                reason = reason or "fp32 in the model"
+            chosen = torch.float32 if reason else dtype
+        if node.target is operator.getitem:
+            chosen, reason = node.args[0].meta.get("compute"), ""
+        if chosen is not None:
+            node.meta["compute"] = chosen
+        if reason:
+            node.meta["kept"] = reason
+    for node in graph.nodes:
+        if node.target in (FAKE_QUANTIZE, DEQUANTIZE):
+            _match_readers(node)
+
+
+def _has_choice(node: fx.Node) -> bool:
+    values = [val(node), *val(node.all_input_nodes)]
+    tensors = [t for t in pytree.tree_leaves(values) if isinstance(t, torch.Tensor)]
+    exotic = node.target is not DEQUANTIZE and any(
+        t.dtype is torch.float64 or t.is_complex() for t in tensors
+    )
+    return bool(floats(tensors)) and not exotic and not needs_own_dtype(node)
+
+
+def _is_fp32(node: fx.Node) -> bool:
+    return any(t.dtype is torch.float32 for t in floats(val(node)) or floats(val(node.all_input_nodes)))
+
+
+def _by_range(graph: fx.Graph, ranges: Ranges) -> dict[fx.Node, str]:
+    """The nodes that read or make a tensor that is too large or too small for fp16."""
+    peaks = dict(ranges.peaks)
+    for node in graph.find_nodes(op="get_attr"):
+        if is_constant(node):
+            peaks[node] = peak(attribute(node))
+    kept = {}
+    for node in graph.nodes:
+        # A bias may vanish without harm.
+        biases = [n for n in node.all_input_nodes if is_matrix(node) and is_constant(n) and val(n).ndim < 2]
+        sizes = {n: peaks[n] for n in (node, *node.all_input_nodes) if peaks.get(n)}
+        if (largest := max(sizes.values(), default=0)) > _FP16.max / HEADROOM:
+            kept[node] = f"values reach {largest:.3g}"
+        elif any(size < _FP16.smallest_normal for n, size in sizes.items() if n not in biases):
+            kept[node] = "values too small for fp16"
+    return kept
+
+
+def _match_readers(node: fx.Node) -> None:
+    """A cast between a dequantization and its layer would keep TensorRT from fusing them."""
+    wanted = {user.meta.get("compute") for user in node.users}
+    if "compute" in node.meta and "kept" not in node.meta and wanted == {torch.float32}:
+        node.meta["compute"] = torch.float32
+
+
+def set_io_dtype(graph: fx.Graph, dtype: torch.dtype) -> None:
+    """Take and return every float tensor as `dtype`."""
+
+    def cast(source: fx.Node, to: torch.dtype) -> fx.Node:
+        made = emit(graph, source, torch.ops.aten._to_copy.default, source, dtype=to)
+        made.meta = {"val": val(made), "origin": origin(source), "compute": dtype}
+        return made
+
+    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    for node in inputs:
+        if floats(val(node)) and (own := val(node).dtype) is not dtype:
+            users = list(node.users)
+            with faking(fake_mode(graph)):
+                node.meta["val"] = val(node).to(dtype)
+            with graph.inserting_after(inputs[-1]):
+                restored = cast(node, own)
+            for user in users:
+                user.replace_input_with(node, restored)
+    with graph.inserting_before(output):
+        output.args = (
+            tuple(
+                cast(n, dtype) if floats(val(n)) and val(n).dtype is not dtype else n for n in output.args[0]
+            ),
+        )

@@ -1,0 +1,118 @@
+"""Turn a model's own fake-quantization into Q/DQ with the same scales."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...errors import ConversionWarning, InputError
+from ...graph import (
+    arguments,
+    attribute,
+    copy_module,
+    emit,
+    emit_constant,
+    finish,
+    is_constant,
+    op_name,
+    origin,
+    val,
+)
+from .ops import DEQUANTIZE, FAKE_QUANTIZE, spread
+from .quantize import constants
+
+_FAKE = ("aten.fake_quantize_per_tensor_affine", "aten.fake_quantize_per_channel_affine")
+#: The form that torchao's pt2e flow leaves: pairs of operators, with the weights stored as integers.
+_QUANTIZE = ("quantized_decomposed.quantize_per_tensor", "quantized_decomposed.quantize_per_channel")
+_DEQUANTIZE = ("quantized_decomposed.dequantize_per_tensor", "quantized_decomposed.dequantize_per_channel")
+
+
+def adopt(module: fx.GraphModule) -> fx.GraphModule:
+    """`module` must have had its constants folded."""
+    if not any(op_name(node) in (*_FAKE, *_DEQUANTIZE) for node in module.graph.nodes):
+        return module
+    module, inexact = copy_module(module), []
+    for node in list(module.graph.nodes):
+        if op_name(node) in (*_FAKE, *_DEQUANTIZE) and (found := _read(node)):
+            source, scale, zero, _, low, high = found
+            if not (scale > 0).all() or not scale.isfinite().all():
+                raise InputError(f"A quantization scale is not a positive number {origin(node)}")
+            fits = low - zero.max() >= -128 and high - zero.min() <= 127
+            with module.graph.inserting_before(node):
+                if is_constant(source):
+                    made = _weight(node, *found)
+                    fits = made.target is DEQUANTIZE
+                elif scale.numel() == 1:
+                    ends = (low - int(zero), high - int(zero))
+                    made = emit(module.graph, node, FAKE_QUANTIZE, source, float(scale), *ends, "int8")
+                else:
+                    continue
+            node.replace_all_uses_with(made)
+            inexact += [] if fits else [node]
+    if inexact:
+        warnings.warn(
+            f"{len(inexact)} of the model's quantizers have a zero point or a range that TensorRT's int8 "
+            f"lacks, the first {origin(inexact[0])}\nThey are computed exactly, but in floats, which gains "
+            "no speed. Quantize symmetrically, from -128 to 127.",
+            ConversionWarning,
+            stacklevel=2,
+        )
+    return finish(module)
+
+
+def _settings(node: fx.Node) -> tuple[Any, ...] | None:
+    """A quantizer's scale, zero point, axis and range, if they are fixed."""
+    given = arguments(node)
+    scale, zero = given.get("scale", given.get("scales")), given.get("zero_point", given.get("zero_points"))
+    if any(isinstance(part, fx.Node) and not is_constant(part) for part in (scale, zero)):
+        return None
+    scale, zero = (
+        torch.as_tensor(attribute(x) if is_constant(x) else x or 0).detach() for x in (scale, zero)
+    )
+    if not torch.equal(zero.float(), zero.float().round()):
+        return None
+    return (
+        scale.float().flatten(),
+        zero.long().flatten(),
+        given.get("axis", 0),
+        given["quant_min"],
+        given["quant_max"],
+    )
+
+
+def _read(node: fx.Node) -> tuple[Any, ...] | None:
+    """What a node quantizes, then its settings."""
+    source, settings = node.args[0], _settings(node)
+    if settings is None:
+        return None
+    if op_name(node) in _DEQUANTIZE:
+        if val(source).is_floating_point():
+            return None
+        if not is_constant(source):
+            theirs = _settings(source) if op_name(source) in _QUANTIZE else None
+            if not theirs or not all(map(torch.equal, theirs[:2], settings[:2])):
+                return None
+            source, settings = source.args[0], theirs
+    return (
+        (source, *settings)
+        if not val(source).is_floating_point() or val(source).dtype == val(node).dtype
+        else None
+    )
+
+
+def _weight(
+    node: fx.Node, source: fx.Node, scale: torch.Tensor, zero: torch.Tensor, axis: int, low: int, high: int
+) -> fx.Node:
+    values, dtype = attribute(source).detach(), val(node).dtype
+    axis %= max(values.ndim, 1)
+    steps, zeros = spread(scale, values.shape, axis), spread(zero, values.shape, axis)
+    if values.is_floating_point():  # PyTorch multiplies by the reciprocal, which decides the ties
+        values = ((values.float() * (1 / steps)).round() + zeros).clamp(low, high)
+    codes = (values.long() - zeros).reshape(values.shape)
+    if codes.ndim < 2 or codes.min() < -128 or codes.max() > 127:
+        return emit_constant(node.graph, source.target, (codes * steps).reshape(codes.shape).to(dtype))
+    stored = constants(node.graph, source.target, codes.to(torch.int8), scale)
+    return emit(node.graph, node, DEQUANTIZE, *stored, axis, "int8", dtype)

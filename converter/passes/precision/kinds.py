@@ -1,0 +1,133 @@
+"""Which nodes need fp32 for what they are, whatever values the examples happen to hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import fx
+
+from ...extensions import fp32_sources
+from ...graph import arguments, attribute, is_constant, val
+from ..evaluate import floats
+from . import families
+from .families import at_most, is_matrix, is_pointwise, moves, name
+from .ranges import HEADROOM, peak
+
+#: From this many terms, a sum in half precision can stop growing or overflow.
+LONG = 1024
+MASK = "mask or large constant"
+_EPSILON = "tiny constant"
+_STATISTICS = "norm statistics"
+
+
+def by_kind(graph: fx.Graph, dtype: torch.dtype, growing: Collection[fx.Node] = ()) -> dict[fx.Node, str]:
+    """The nodes to keep out of `dtype`, with the reason. `growing` may overflow at larger shapes."""
+    kept: dict[fx.Node, str] = {}
+    #: Results that may not fit `dtype`, so that what reads them must be in fp32 too.
+    wide: dict[fx.Node, str] = {}
+    for node in graph.nodes:
+        if is_constant(node) and floats(val(node)) and any(map(_takes_masks, node.users)):
+            if peak(attribute(node)) > torch.finfo(dtype).max / HEADROOM:
+                wide[node] = MASK
+        elif node.op == "call_function":
+            reason, is_wide = _own_reason(node, dtype)
+            if node in growing:
+                reason, is_wide = "may overflow at the largest shape", True
+            if not is_wide and (inherited := _inherited(node, wide)):
+                reason, is_wide = reason or inherited[0], inherited[1]
+            if reason:
+                kept[node] = reason
+            if is_wide and floats(val(node)):
+                wide[node] = reason
+    return dict.fromkeys(_coordinates(graph), "positions and coordinates") | kept
+
+
+def _takes_masks(node: fx.Node) -> bool:
+    return name(node) in (*families.FILLS, families.ATTENTION) or moves(node)
+
+
+def _own_reason(node: fx.Node, dtype: torch.dtype) -> tuple[str, bool]:
+    """Why a node needs fp32, if it does, and whether its result may be out of range."""
+    op, limits = name(node), torch.finfo(dtype)
+    if op in families.NORMS or (op == "batch_norm" and arguments(node)["training"]):
+        return _STATISTICS, False
+    if op in families.STATISTICS:
+        return _STATISTICS, True
+    if op in families.GROWING or (op == "mul" and node.args[0] is node.args[1]):
+        return "exponential or power", True
+    if op in families.BOUNDED:
+        return "exponential or logarithm", False
+    if op in families.ACCUMULATIONS or (op in families.SUMS and _terms(node) >= LONG):
+        return "long sum or product", "mean" not in op
+    numbers = _numbers(node) if is_pointwise(node) else []
+    if any(limits.max / HEADROOM < n < math.inf for n in numbers):
+        return MASK, op in families.FILLS
+    if any(0 < n < limits.smallest_normal for n in numbers):
+        return _EPSILON, op in families.FLOORS
+    return "", False
+
+
+def _terms(node: fx.Node) -> float:
+    return at_most(val(node.args[0]).numel()) / max(at_most(val(node).numel()), 1)
+
+
+def _numbers(node: fx.Node) -> list[float]:
+    """The sizes of a node's scalar operands."""
+    found = []
+    for operand in (*node.args, *node.kwargs.values()):
+        if isinstance(operand, (int, float)):
+            found.append(abs(operand))
+        elif isinstance(operand, fx.Node) and isinstance(val(operand), torch.SymInt):
+            found.append(at_most(val(operand)))
+        elif is_constant(operand) and floats(val(operand)) and val(operand).numel() == 1:
+            found.append(peak(attribute(operand)))
+    return found
+
+
+def _inherited(node: fx.Node, wide: dict[fx.Node, str]) -> tuple[str, bool] | None:
+    reasons = [wide[source] for source in node.all_input_nodes if source in wide]
+    if MASK in reasons:
+        return MASK, moves(node) or name(node) in families.FILLS
+    # Matrix products are most of the work, and only a range that was seen takes them out of half precision.
+    if not reasons or is_matrix(node):
+        return None
+    # A statistic stays wide until it is applied to something that is not one.
+    operands = [n for n in node.all_input_nodes if floats(val(n)) and not is_constant(n)]
+    ratio = name(node) == "div" and len(operands) == 2
+    carried = is_pointwise(node) or name(node) in families.SUMS
+    stays = (
+        carried and all(n in wide for n in operands) and name(node) not in families.SQUASHING and not ratio
+    )
+    return reasons[0], moves(node) or stays
+
+
+def _coordinates(graph: fx.Graph) -> set[fx.Node]:
+    """Angles, indices and thresholds need their absolute precision: fp16 cannot tell 2049 from 2048."""
+    learned: set[fx.Node] = set()
+    for node in graph.nodes:
+        mixes = name(node) in families.LEARNED or (is_matrix(node) and families.contraction(node) > 4)
+        if mixes or any(source in learned and floats(val(source)) for source in node.all_input_nodes):
+            learned.add(node)
+
+    found: set[fx.Node] = set()
+
+    def add(nodes: Iterable[fx.Node], through_learned: bool) -> None:
+        pending, seen = list(nodes), set()
+        while pending:
+            node = pending.pop()
+            simple = through_learned and not is_matrix(node)
+            if node not in seen and node.op == "call_function" and (node not in learned or simple):
+                seen.add(node)
+                pending += [source for source in node.all_input_nodes if floats(val(source))]
+        found.update(seen)
+
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    samplers = [node for node in calls if name(node) in families.SAMPLERS]
+    to_integers = [n for n in calls if name(n) == "_to_copy" and val(n).dtype in (torch.int32, torch.int64)]
+    stepped = [node for node in calls if name(node) in families.STEPPED]
+    add([node for node in calls if name(node) in families.PERIODIC], through_learned=False)
+    asked = [source for node in calls for source in fp32_sources(node)]
+    add([*stepped, *to_integers, *asked, *(node.args[1] for node in samplers)], through_learned=True)
+    return found | {*samplers}

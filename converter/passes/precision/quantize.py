@@ -1,0 +1,150 @@
+"""Put Q/DQ where TensorRT can fuse it: on both factors of a weighted layer, and on residual branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...errors import InputError
+from ...graph import attribute, emit, emit_constant, is_constant, origin, surely, val
+from ..evaluate import floats
+from .families import FACTORS, is_pointwise, moves, name
+from .histogram import Histogram
+from .ops import DEQUANTIZE, FAKE_QUANTIZE, LARGEST, spread, to_codes
+
+#: TensorRT's int4 kernels take blocks of 64 or 128 along the inputs. The smaller is more accurate.
+BLOCK = 64
+
+
+@dataclass
+class Placement:
+    #: Layers whose weight is to be quantized.
+    weights: list[fx.Node] = field(default_factory=list)
+    #: Tensors to quantize, with the nodes that are to read the quantized form.
+    activations: dict[fx.Node, list[fx.Node]] = field(default_factory=dict)
+
+
+def place(graph: fx.Graph, weight_only: bool, spared: Callable[[fx.Node], Any]) -> Placement:
+    """What to quantize. What the model has quantized itself stays as it is."""
+    placement = Placement()
+    layers = [node for node in graph.nodes if _is_weighted(node) and not spared(node)]
+    if weight_only:
+        layers = [node for node in layers if name(node) != "convolution"]
+    placement.weights = [node for node in layers if is_constant(_factors(node)[1])]
+    readers = [(_factors(node)[0], node) for node in layers]
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+        if (skip := _residual(node, {*layers})) and not spared(node):
+            readers.append((skip, node))
+    for source, reader in () if weight_only else readers:
+        if not is_constant(source) and not _is_on_grid(source):
+            placement.activations.setdefault(source, []).append(reader)
+    return placement
+
+
+def _factors(layer: fx.Node) -> list[fx.Node]:
+    return [layer.args[index] for index in FACTORS[name(layer)]]
+
+
+def _is_weighted(node: fx.Node) -> bool:
+    if name(node) not in FACTORS or not floats(val(node)):
+        return False
+    weight = _factors(node)[1]
+    fixed = is_constant(weight) or weight.target is DEQUANTIZE
+    return fixed and val(weight).numel() > 0 and (name(node) == "convolution" or val(weight).ndim == 2)
+
+
+def _is_on_grid(node: fx.Node) -> bool:
+    """Whether a tensor is quantized already. TensorRT moves Q/DQ past reshapes and max pooling."""
+    while (moves(node) or name(node).startswith("max_pool")) and isinstance(node.args[0], fx.Node):
+        node = node.args[0]
+    return node.target is FAKE_QUANTIZE
+
+
+def _residual(add: fx.Node, layers: set[fx.Node]) -> fx.Node | None:
+    """The other operand of a sum that a convolution can absorb, if the sum is to be quantized in turn."""
+    if not all(isinstance(operand, fx.Node) and floats(val(operand)) for operand in add.args):
+        return None
+    after = [add, *(user for user in add.users if is_pointwise(user) and len(user.all_input_nodes) == 1)]
+    if not any(user in layers for node in after for user in node.users):
+        return None
+    for main, skip in (add.args, add.args[::-1]):
+        absorbs = main in layers and name(main) == "convolution" and len(main.users) == 1
+        if absorbs and main is not skip and surely(val(main).numel() == val(skip).numel()):
+            return skip
+    return None
+
+
+def quantize_activations(placement: Placement, histograms: dict[fx.Node, Histogram], format: str) -> None:
+    """Each tensor is quantized once for each float dtype that its readers compute in."""
+    top = LARGEST[format]
+    for source, readers in placement.activations.items():
+        histogram, graph = histograms[source], source.graph
+        # fp8's steps grow with the value, so clipping gains it nothing.
+        clip = histogram.peak if format == "fp8" else histogram.threshold(top)
+        made: dict[torch.dtype, fx.Node] = {}
+        for reader in sorted(readers):
+            dtype = _compute(reader)
+            if dtype not in made:
+                scale = float(_representable(torch.tensor(clip / top), dtype))
+                with graph.inserting_before(reader):
+                    low = -top - (format == "int8")
+                    made[dtype] = emit(graph, reader, FAKE_QUANTIZE, source, scale, low, top, format)
+                made[dtype].meta["exact"] = None
+            reader.replace_input_with(source, made[dtype])
+
+
+def quantize_weights(layers: Iterable[fx.Node], format: str) -> None:
+    """One scale for each output channel. In int4, one for each block of its inputs."""
+    stored: dict[Any, tuple[Any, ...]] = {}
+    for layer in layers:
+        weight, dtype = _factors(layer)[1], _compute(layer)
+        values = attribute(weight).detach()
+        outputs_first = name(layer) == "linear" or (name(layer) == "convolution" and not layer.args[6])
+        key = (weight, outputs_first, dtype)
+        with layer.graph.inserting_before(layer):
+            if key not in stored:
+                if not values.isfinite().all():
+                    raise InputError(
+                        f"A weight holds NaN or infinity, so it cannot be quantized {origin(layer)}"
+                    )
+                codes, scale, axis, used = _codes(values.float(), 0 if outputs_first else 1, format, dtype)
+                stored[key] = (*constants(layer.graph, weight.target, codes, scale), axis, used)
+            made = emit(layer.graph, layer, DEQUANTIZE, *stored[key], values.dtype)
+        made.meta["exact"] = values
+        layer.update_arg(FACTORS[name(layer)][1], made)
+
+
+def constants(
+    graph: fx.Graph, stem: str, codes: torch.Tensor, scale: torch.Tensor
+) -> tuple[fx.Node, fx.Node]:
+    """The first two arguments of `dequantize`."""
+    return emit_constant(graph, f"{stem}_codes", codes), emit_constant(graph, f"{stem}_scale", scale.double())
+
+
+def _codes(
+    weight: torch.Tensor, axis: int, format: str, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor, int, str]:
+    if format == "int4" and weight.shape[1 - axis] % BLOCK == 0:
+        axis = 1 - axis
+        peaks = weight.abs().unflatten(axis, (-1, BLOCK)).amax(axis + 1)
+    else:
+        format = "int8" if format == "int4" else format
+        peaks = weight.abs().movedim(axis, 0).flatten(1).amax(1)
+    top = LARGEST[format]
+    scale = _representable(peaks / top, dtype)
+    codes = to_codes(weight / spread(scale, weight.shape, axis), -top, top, format)
+    return codes if format == "fp8" else codes.to(torch.int8), scale, axis, format
+
+
+def _representable(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The next positive value of `dtype`, so that a scale is the same number in the graph and the engine."""
+    nearest = torch.where(scale > 0, scale, 1).to(dtype)
+    return torch.where(nearest.float() < scale, nearest.nextafter(nearest + torch.inf), nearest).float()
+
+
+def _compute(node: fx.Node) -> torch.dtype:
+    return node.meta.get("compute", val(node).dtype)

@@ -1,0 +1,87 @@
+"""The sizes of the values in a graph, as seen on some inputs."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...graph import op_name, origin
+from ..evaluate import Run, floats
+from .families import contraction, is_matrix
+from .histogram import Histogram
+
+#: Other inputs will give larger values than those seen, so a range must fit this many times over.
+HEADROOM = 4
+
+
+def peak(value: Any) -> float:
+    """The largest finite magnitude in a result."""
+    found = 0.0
+    for tensor in floats(value):
+        if tensor.numel():
+            low, high = map(float, tensor.detach().aminmax())
+            if not math.isfinite(high - low):
+                low, high = map(float, tensor.detach().nan_to_num(0, 0, 0).aminmax())
+            found = max(found, -low, high)
+    return found
+
+
+@dataclass
+class Ranges:
+    peaks: dict[fx.Node, float] = field(default_factory=dict)
+    #: For matrix products, the peak divided by the number of terms in each sum.
+    per_term: dict[fx.Node, float] = field(default_factory=dict)
+    histograms: dict[fx.Node, Histogram] = field(default_factory=dict)
+    #: How many inputs were seen.
+    count: int = 0
+
+    def moved(self, source: fx.Graph, target: fx.Graph) -> Ranges:
+        """The ranges for another trace of the same model, such as one at a larger shape."""
+        theirs = _identities(target)
+        twins = {node: theirs[key] for key, node in _identities(source).items() if key in theirs}
+        peaks, per_term = (
+            {twins[node]: size for node, size in found.items() if node in twins}
+            for found in (self.peaks, self.per_term)
+        )
+        return Ranges(peaks, per_term, count=self.count)
+
+
+def _identities(graph: fx.Graph) -> dict[Any, fx.Node]:
+    counts: collections.Counter[Any] = collections.Counter()
+    found = {}
+    for node in graph.nodes:
+        if node.op in ("placeholder", "call_function"):
+            key = (origin(node), op_name(node)) if node.op == "call_function" else None
+            counts[key] += 1
+            found[key, counts[key]] = node
+    return found
+
+
+def measure(
+    module: fx.GraphModule, samples: Iterable[Iterable[torch.Tensor]], detailed: Collection[fx.Node] = ()
+) -> Ranges:
+    """Run the graph once on each sample. The `detailed` nodes also get a histogram."""
+    ranges = Ranges(histograms={node: Histogram() for node in detailed})
+    for sample in samples:
+        ranges.count += 1
+        run = Run(module, sample)
+        with torch.random.fork_rng(devices=[]):
+            for node in run:
+                _record(ranges, node, run)
+    return ranges
+
+
+def _record(ranges: Ranges, node: fx.Node, run: Run) -> None:
+    size = peak(run.values[node])
+    ranges.peaks[node] = max(size, ranges.peaks.get(node, 0))
+    if is_matrix(node):
+        terms = max(contraction(node, lambda source: run.read(source).shape), 1)
+        ranges.per_term[node] = max(size / terms, ranges.per_term.get(node, 0))
+    if node in ranges.histograms:
+        ranges.histograms[node].add(run.read(node), size)

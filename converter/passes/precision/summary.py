@@ -1,0 +1,64 @@
+"""What the report says about precision."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...graph import op_name, origin, val
+from ...report import Kept
+from ...text import plural
+from ..evaluate import floats
+from .assign import NAMES
+from .families import FACTORS, flops, moves, name
+from .ops import DEQUANTIZE, FAKE_QUANTIZE
+
+_COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def dtype_of(node: fx.Node) -> torch.dtype:
+    """The coarsest float dtype that a node reads, computes in or gives."""
+    own = [tensor.dtype for tensor in floats([val(node), *val(node.all_input_nodes)])]
+    return node.meta.get("compute") or min(own, key=_COARSEST_FIRST.index, default=torch.float32)
+
+
+def float_format(module: fx.GraphModule, tf32: bool) -> str:
+    """The coarsest rounding that any node was told to use, which verification must allow for."""
+    used = {node.meta.get("compute") for node in module.graph.nodes}
+    return next((NAMES[dtype] for dtype in _COARSEST_FIRST[:2] if dtype in used), "tf32" if tf32 else "fp32")
+
+
+def summarize(module: fx.GraphModule, tf32: bool) -> dict[str, Any]:
+    """Fields of the `Report`."""
+    nodes = [node for node in module.graph.nodes if node.op == "call_function"]
+    work: collections.Counter[str] = collections.Counter()
+    for node in nodes:
+        if count := flops(node):
+            work[_multiplies_in(node)] += int(count)
+    kept = (
+        Kept(origin(node).module, op_name(node), origin(node).place, NAMES[dtype_of(node)], node.meta["kept"])
+        for node in nodes
+        if "kept" in node.meta and not moves(node) and node.target not in (FAKE_QUANTIZE, DEQUANTIZE)
+    )
+    quantized = collections.Counter(
+        (node.args[3], "weight") if node.target is DEQUANTIZE else (node.args[4], "activation")
+        for node in nodes
+        if node.target in (FAKE_QUANTIZE, DEQUANTIZE)
+    )
+    return {
+        "kept": tuple(kept),
+        "matrix_flops": {format: count / work.total() for format, count in work.most_common()},
+        "float_format": float_format(module, tf32),
+        "quantized": tuple(f"{plural(n, what)} in {format}" for (format, what), n in quantized.items()),
+    }
+
+
+def _multiplies_in(node: fx.Node) -> str:
+    if name(node) in FACTORS:
+        x, weight = (node.args[index] for index in FACTORS[name(node)])
+        if x.target is FAKE_QUANTIZE and weight.target is DEQUANTIZE and x.args[4] == weight.args[3]:
+            return weight.args[3]
+    return NAMES[dtype_of(node)]
