@@ -21,6 +21,7 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils import _pytree as pytree
@@ -193,11 +194,16 @@ def emit_constant(graph: fx.Graph, name: str, tensor: torch.Tensor) -> fx.Node:
     return node
 
 
+def new_module(root: Any, graph: fx.Graph) -> fx.GraphModule:
+    """A module for `graph`, with the tensors of `root` that it reads. Its code is generated on first use."""
+    return _LazyGraphModule(root, graph)
+
+
 def copy_module(module: fx.GraphModule) -> fx.GraphModule:
     """A copy for a pass to edit. It shares the tensors, which no pass writes to."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    return fx.GraphModule(module, graph)
+    return new_module(module, graph)
 
 
 def prune(graph: fx.Graph) -> None:
@@ -208,6 +214,6 @@ def prune(graph: fx.Graph) -> None:
 
 
 def finish(module: fx.GraphModule) -> fx.GraphModule:
-    """End a pass: drop dead nodes and the tensors that only they used, and regenerate the code."""
+    """End a pass: drop dead nodes and the tensors that only they used."""
     prune(module.graph)
-    return fx.GraphModule(module, module.graph)
+    return new_module(module, module.graph)

@@ -169,7 +169,9 @@ def _build(captured: Capture, graph: fx.GraphModule, options: Options) -> tuple[
         if options.memory_budget is None and options.weight_budget is None:
             return build_steps(piece, captured.model, options, captured.guards), {}
         if options.fallback is not None and partition(piece, captured.model, options, captured.guards):
-            raise InputError("A budget cannot yet be met with parts of the model in PyTorch. Drop one of them.")
+            raise InputError(
+                "A budget cannot yet be met with parts of the model in PyTorch. Drop one of them."
+            )
         fitted = build_engines(piece, [piece], options, captured.guards)
         return Built(tuple(fitted.engines), captured.guards.axes), fitted.facts
     except BuildError:

@@ -31,8 +31,8 @@ from ..program import Length
 from .copying import private_copy
 from .failures import explain
 from .guards import Guards
-from .state import check_stateless, restoring
 from .stand_ins import ORIGINALS
+from .state import check_stateless, restoring
 from .watch import Retrace, Watch
 
 _PREFIX = "model."
