@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 #: A Python number, or a symbolic one that depends on dynamic sizes.
 Scalar = Any
-#: TensorRT can only cast to and from these, so layers work on them as int32.
+#: TensorRT has these only as inputs and outputs of a network, so in between they are held as int32.
 BYTES = (torch.uint8, torch.int8)
 
 
@@ -102,8 +102,12 @@ class Tensor:
 
     def declare(self, shape: Sequence[Size]) -> None:
         """Check the shape against what PyTorch says it is, and take over PyTorch's names for the sizes."""
+        for own, size in zip(self._shape or (), shape):
+            # PyTorch does not look into a constant mask, so a size that it could not know may be fixed.
+            if isinstance(own, int) and self.net.sizes.from_data(size):
+                torch._check(size == own)
         shape = self.net.sizes.simplify(shape)
-        found = self.shape if self.value is not None else self.net.dims(self._raw)
+        found = self.shape if self.value is not None or self._raw is None else self.net.dims(self._raw)
         for known in (found, self._shape or found):
             if len(known) != len(shape) or any(map(self.net.sizes.differ, known, shape)):
                 raise WrongResult(f"shape {known}, where PyTorch gives {shape}")
@@ -125,11 +129,22 @@ class Tensor:
             if self.is_floating_point() and dtype.is_floating_point:
                 made.unrounded = self.unrounded
             return made
+        if self.dtype in BYTES and torch.int32 in self._casts:
+            return self._casts[torch.int32].to(dtype)
+        if dtype in BYTES:
+            return self._wrapped(torch.iinfo(dtype).min).as_bytes(dtype)
         return self.net.output(self.net.layer("cast", self, dtype), self._shape)
+
+    def _wrapped(self, least: int) -> Tensor:
+        """As int32, modulo 256 from `least` on."""
+        whole = self.to(torch.int64 if self.dtype == torch.int64 else torch.int32)
+        if self.dtype != torch.bool:
+            whole = (whole - least) % 256 + least if least else whole % 256
+        return whole.to(torch.int32)
 
     def as_bytes(self, dtype: torch.dtype) -> Tensor:
         """An int32 tensor whose values all fit `dtype`, as that type. Later layers read the original."""
-        made = self.net.wrap(self.net.layer("cast", self, dtype).get_output(0), self._shape)
+        made = Tensor(self.net, dtype, self.shape)
         made._casts[torch.int32] = self
         return made
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..errors import CaptureError
-from ..graph import arguments, emit, origin, prune, surely, val
+from ..graph import arguments, emit, prune, surely, val
+from .masks import assign_densely
 
 aten = torch.ops.aten
 
@@ -26,8 +26,7 @@ _REWRITES: dict[Any, _Rewrite] = {}
 def canonicalize(graph: fx.Graph) -> None:
     """Rewrite a functional graph in place."""
     prune(graph)
-    # as_strided goes first: it is the one operator whose result depends on the layout that is dropped.
-    for node in sorted(graph.nodes, key=lambda node: _REWRITES.get(node.target) is not _as_strided):
+    for node in list(graph.nodes):
         if node.op == "call_function" and (rewrite := _REWRITES.get(node.target)):
             with graph.inserting_before(node):
                 replacement = rewrite(node)
@@ -114,38 +113,26 @@ def _batch_norm(node: fx.Node) -> None:
             user.replace_all_uses_with(made)
 
 
-@_rewrites(aten.as_strided, aten.as_strided_copy)
-def _as_strided(node: fx.Node) -> fx.Node:
-    """A gather from the tensor that owns the memory, laid out flat in the order it has there."""
+@_rewrites(aten.index_put)
+def _index_put(node: fx.Node) -> fx.Node | None:
+    return assign_densely(node)
+
+
+@_rewrites(aten.scatter_add, aten.scatter_reduce)
+def _scatter_slices(node: fx.Node) -> fx.Node | None:
+    """An index expanded from a vector, as graph networks make, need be sorted only once."""
     given, add = arguments(node), functools.partial(emit, node.graph, node)
-    owner = given["self"]
-    offset = val(owner).storage_offset() if given["storage_offset"] is None else given["storage_offset"]
-    while (order := _memory_order(val(owner))) is None:
-        if owner.op != "call_function" or not getattr(
-            owner.target, "is_view", owner.target is operator.getitem
-        ):
-            raise CaptureError(f"as_strided reads memory whose layout is not known, {origin(node)}")
-        owner = owner.args[0]
-    index = add(aten.full.default, [], offset, dtype=torch.int64, device=torch.device("cpu"))
-    for size, stride in zip(given["size"], given["stride"]):
-        steps = add(aten.mul.Tensor, add(aten.arange.default, size, device=torch.device("cpu")), stride)
-        index = add(aten.add.Tensor, add(aten.unsqueeze.default, index, -1), steps)
-    flat = add(aten.reshape.default, add(aten.permute.default, owner, order), [-1])
-    return add(aten.index.Tensor, flat, [index])
-
-
-def _memory_order(value: Any) -> list[int] | None:
-    """The axes from outermost to innermost, if `value` fills its storage with no gaps or repeats."""
-    if not isinstance(value, torch.Tensor) or not surely(value.storage_offset() == 0):
+    x, index, source = (val(given[name]) for name in ("self", "index", "src"))
+    if given["index"].target not in (aten.expand.default, aten.expand_as.default) or index.ndim < 2:
         return None
-    order = [axis for axis in range(value.ndim) if surely(value.shape[axis] == 1)]
-    step = 1
-    while len(order) < value.ndim:
-        axis = next(
-            (a for a in range(value.ndim) if a not in order and surely(value.stride(a) == step)), None
-        )
-        if axis is None:
-            return None
-        order.insert(0, axis)
-        step = step * value.shape[axis]
-    return order if surely(step * value.element_size() == value.untyped_storage().nbytes()) else None
+    axis, vector = given["dim"] % index.ndim, given["index"].args[0]
+    narrow = (1,) * (index.ndim - val(vector).ndim) + val(vector).shape
+    others = [a for a in range(index.ndim) if a != axis]
+    pairs = [*zip(index.shape, source.shape), (narrow[axis], index.shape[axis])]
+    pairs += [(x.shape[a], index.shape[a]) for a in others] + [(narrow[a], 1) for a in others]
+    if not all(surely(a == b) for a, b in pairs):
+        return None
+    args = (given["self"], axis, add(aten.reshape.default, vector, [-1]), given["src"])
+    if (reduce := given.get("reduce", "sum")) != "sum":
+        return add(aten.index_reduce.default, *args, reduce, include_self=given["include_self"])
+    return add(aten.index_add.default, *args) if given.get("include_self", True) else None

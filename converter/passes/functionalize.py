@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils import _pytree as pytree
 
 from ..errors import CaptureError
 from ..graph import arguments, emit, emit_shape, on_copies, op_name, origin, val, written_arguments
+from .strides import CPU, Memory, inverse, may_overlap
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
 #: In eval mode these return their argument itself, though their fake values do not show it.
 DROPOUTS = {
@@ -30,6 +32,16 @@ _RESHAPES = {
     *("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "ravel"),
     *("squeeze", "unsqueeze", "alias", "detach", "contiguous", "to", "type_as"),
 }
+_PERMUTES = {"permute", "transpose", "t", "numpy_T", "mT", "movedim", "moveaxis", "swapaxes", "swapdims"}
+_SPLITS = {"split", "split_with_sizes", "chunk", "tensor_split", "unbind"}
+#: Views that can show one element several times.
+_REPEATS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid", "unfold", "as_strided"}
+_STRIDED = {
+    *(aten.as_strided.default, aten.as_strided_.default, aten.as_strided_copy.default),
+    *(aten.as_strided_scatter.default, prims.as_strided.default),
+}
+_RESIZES = (aten.resize_.default, aten.resize_as_.default)
+_FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
 def functionalize(source: fx.Graph) -> tuple[fx.Graph, list[int]]:
@@ -48,19 +60,20 @@ class _Rewriter:
         self.aliases: set[fx.Node] = set()
         #: For a base, how often it has been written; for a view, that count when it was taken.
         self.version: dict[fx.Node, int] = {}
+        #: The arguments of each call, as they were when it was made.
+        self.operands: dict[fx.Node, dict[fx.Node, fx.Node]] = {}
 
     def run(self) -> tuple[fx.Graph, list[int]]:
         *nodes, output = self.source.nodes
         for node in nodes:
+            if node in self.aliases:  # one of the results of a write
+                continue
             if node.target in DROPOUTS and not arguments(node)["train"]:
                 self.alias(node, node.args[0])
             elif written_arguments(node.target) and not _changes_only_metadata(node):
                 self.mutate(node)
             else:
                 self.copy(node)
-                if (parent := _viewed(node)) is not None:
-                    self.parent[node] = parent
-                    self.version[node] = self.version.get(self.base(node), 0)
         inputs = [node for node in nodes if node.op == "placeholder"]
         written = [i for i, node in enumerate(inputs) if self.version.get(node)]
         results = fx.map_arg(output.args[0], self.read)
@@ -73,115 +86,209 @@ class _Rewriter:
         return node
 
     def alias(self, node: fx.Node, parent: fx.Node) -> None:
-        self.parent[node] = self.parent[parent] if parent in self.aliases else parent
+        self.parent[node] = self.unaliased(parent)
         self.aliases.add(node)
 
+    def unaliased(self, node: fx.Node) -> fx.Node:
+        return self.parent[node] if node in self.aliases else node
+
     def copy(self, node: fx.Node) -> None:
-        self.current[node] = made = self.graph.node_copy(node, self.read)
-        if _changes_only_metadata(node):  # later nodes read this one, not its argument
-            made.target = _functional_twin(node.target)
+        self.operands[node] = operands = {arg: self.read(arg) for arg in node.all_input_nodes}
+        parent = _viewed(node)
+        if _changes_only_metadata(node):
+            self.check_reshaping(node)
+        if node.target in _STRIDED:
+            owner = self.base(node.args[0])
+            self.current[node], parent = self.strided(node, self.read(owner)), parent and owner
+        else:
+            self.current[node] = made = self.graph.node_copy(node, operands.__getitem__)
+            made.target = _without_write(node)  # later nodes read this one, not its argument
+        if parent is not None and node.target not in _RESIZES:
+            self.parent[node] = parent
+            self.version[node] = self.version.get(self.base(node), 0)
+
+    def check_reshaping(self, node: fx.Node) -> None:
+        """Refuse a change of shape in place that anything but the later nodes could notice."""
+        changed = self.unaliased(node.args[0])
+        if node.target in _RESIZES:
+            shared = any(self.base(view) is changed for view in self.parent.keys() - self.aliases)
+            if shared or changed in self.parent or not val(changed).is_contiguous():
+                raise CaptureError(
+                    f"{op_name(node)} of a tensor with views cannot be converted, {origin(node)}"
+                )
+        if changed.op in ("placeholder", "get_attr") and _name(node) != "detach":
+            raise CaptureError(
+                f"The model changes the shape of an input or of its own tensor with {op_name(node)} "
+                f"{origin(node)}\nAn engine cannot. Use the form of the operator that returns a new tensor."
+            )
+
+    def strided(self, node: fx.Node, contents: fx.Node) -> fx.Node:
+        """A strided operator, where the tensor that owns the memory has these contents."""
+        x, *given = arguments(node).values()
+        *source, sizes, strides, offset = fx.map_arg(given, self.operands[node].__getitem__)
+        memory = Memory(self.graph, node, x if source else self.base(x))
+        if offset is None and isinstance(offset := val(x).storage_offset(), torch.SymInt):
+            raise CaptureError(
+                f"{op_name(node)} of a view at a dynamic offset needs that offset, {origin(node)}"
+            )
+        positions = memory.positions(sizes, strides, offset)
+        return memory.write(self.read(x), positions, *source) if source else memory.read(contents, positions)
 
     def read(self, node: fx.Node) -> fx.Node:
         if node in self.aliases:
             return self.read(self.parent[node])
         if node in self.parent and self.version[node] != (version := self.version.get(self.base(node), 0)):
-            self.copy(node)
+            self.current[node] = self.take(node, self.read(self.parent[node]))
             self.version[node] = version
         return self.current[node]
 
+    def take(self, view: fx.Node, contents: fx.Node) -> fx.Node:
+        """`view`, of a parent with these contents."""
+        if view.target in _STRIDED:
+            return self.strided(view, contents)
+        call = _call_of(view)
+        operands = {**self.operands[call], self.parent[view]: contents}
+        args, kwargs = fx.map_arg((call.args, call.kwargs), operands.__getitem__)
+        made = emit(self.graph, call, _without_write(call), *args, **kwargs)
+        return made if call is view else emit(self.graph, view, operator.getitem, made, view.args[1])
+
     def mutate(self, node: fx.Node) -> None:
-        given = arguments(node)
-        targets = pytree.tree_leaves([given[name] for name in written_arguments(node.target)])
+        given, add = arguments(node), functools.partial(emit, self.graph, node)
+        names = written_arguments(node.target)
+        targets = pytree.tree_leaves([given[name] for name in names])
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
-        twin = _functional_twin(node.target) if len(targets) == 1 else None
-        if twin is not None:
-            kwargs = {k: v for k, v in kwargs.items() if k not in written_arguments(node.target)}
-            value = emit(self.graph, node, twin, *args, **kwargs)
-            if val(value).dtype != val(node).dtype:
-                value = emit(self.graph, node, aten._to_copy.default, value, dtype=val(node).dtype)
-            self.write(targets[0], value, node)
-            self.alias(node, targets[0])
-            return
-        call = emit(self.graph, node, on_copies, node.target, *args, **kwargs)
-        for i, target in enumerate(targets):
-            if target is not None:
-                self.write(target, emit(self.graph, node, operator.getitem, call, i + 1), node)
-        if (parent := _viewed(node)) is not None and isinstance(val(node), torch.Tensor):
-            self.alias(node, parent)
+        if (twin := _functional_twin(node.target)) is None or None in targets:
+            made = add(on_copies, node.target, *args, **kwargs)
+            self.current[node] = add(operator.getitem, made, 0)
+            values = [add(operator.getitem, made, i + 1) for i in range(len(targets))]
         else:
-            self.current[node] = emit(self.graph, node, operator.getitem, call, 0)
+            options = {k: v for k, v in kwargs.items() if k not in names}
+            typed = any(spec.name == "dtype" and spec.kwarg_only for spec in twin._schema.arguments)
+            if typed and options.get("dtype") is None:  # as in sum and arange, where `out` gives the type
+                options["dtype"] = val(targets[0]).dtype
+            self.current[node] = made = add(twin, *args, **options)
+            single = isinstance(val(made), torch.Tensor)
+            values = [made] if single else [add(operator.getitem, made, i) for i in range(len(targets))]
+        for target, value in zip(targets, values):
+            if target is not None:
+                if val(value).dtype != val(target).dtype:
+                    value = add(aten._to_copy.default, value, dtype=val(target).dtype)
+                self.write(target, value, node)
+        for result in [node, *(user for user in node.users if user.target is operator.getitem)]:
+            if isinstance(val(result), torch.Tensor) and (target := _returned(result)) is not None:
+                self.alias(result, target)
 
     def write(self, target: fx.Node, value: fx.Node, cause: fx.Node) -> None:
-        base = self.base(target)
+        base, views, target = self.base(target), [], self.unaliased(target)
         if base.op == "get_attr":
             raise CaptureError(
                 f"The model writes to its own tensor {base.target!r} with {op_name(cause)} {origin(cause)}\n"
-                "An engine keeps no state between calls. Pass the state in as an input and return the new one."
+                "An engine keeps no state between calls. Take the state as an input and return the new one."
             )
-        version = self.version.get(base, 0) + 1
-        updated = {}
         while target is not base:
-            parent = self.parent[target]
-            if target not in self.aliases:
-                updated[target] = value
-                parent = self.parent[parent] if target.target is operator.getitem else parent
-                value = self.scatter(target, parent, value, cause)
+            parent = self.unaliased(self.parent[target])
+            if val(target).dtype != val(parent).dtype or val(target).is_neg() or val(target).is_conj():
+                raise CaptureError(f"A write through {op_name(target)} cannot be converted, {origin(cause)}")
+            views.append(target)
             target = parent
+        updated = {}
+        if any(_name(view) in _REPEATS for view in views):
+            if may_overlap(val(views[0])) and _name(cause) not in ("fill", "zero"):
+                raise CaptureError(
+                    f"The model writes to a view whose elements share memory, {origin(cause)}\n"
+                    "The result depends on the order of the writes. Clone the view first."
+                )
+            value = self.scatter_by_position(views, value, cause)
+        else:
+            for view in views:
+                updated[view], value = value, self.scatter(view, value, cause)
         updated[base] = value
         self.current.update(updated)
-        self.version.update(dict.fromkeys(updated, version))
+        self.version.update(dict.fromkeys(updated, self.version.get(base, 0) + 1))
 
-    def scatter(self, view: fx.Node, parent: fx.Node, value: fx.Node, cause: fx.Node) -> fx.Node:
-        """The new value of `parent`, after its view `view` has been given `value`."""
-        add = functools.partial(emit, self.graph, cause)
-        old, rest = self.read(parent), fx.map_arg(view.args[1:], self.read)
-        name = op_name(view).removeprefix("aten.").rstrip("_")
-        if name == "as_strided" or val(view).dtype != val(parent).dtype:
-            raise CaptureError(f"A write through {op_name(view)} cannot be converted, {origin(cause)}")
+    def scatter(self, view: fx.Node, value: fx.Node, cause: fx.Node) -> fx.Node:
+        """The new contents of the parent of `view`, after `view` has been given `value`."""
+        add, name, call = functools.partial(emit, self.graph, cause), _name(view), _call_of(view)
+        old = self.read(self.parent[view])
+        given = fx.map_arg(arguments(call), self.operands[call].__getitem__)
+        rest = list(given.values())[1:]
         if name in _RESHAPES:
             return add(aten.reshape.default, value, emit_shape(self.graph, old))
-        if name in ("slice", "select") and not view.kwargs:
+        if name in ("slice", "select", "diagonal"):
             return add(getattr(aten, f"{name}_scatter").default, old, value, *rest)
-        if name in ("transpose", "t"):
-            return self.replay(view, parent, value, cause)  # its own inverse
-        # Any other view: take it of the elements' positions, to learn where each value goes.
-        shape, flat = emit_shape(self.graph, old), add(aten.reshape.default, old, [-1])
-        positions = add(aten.arange.default, *emit_shape(self.graph, flat), device=torch.device("cpu"))
-        positions = self.replay(view, parent, add(aten.reshape.default, positions, shape), cause)
-        return add(aten.reshape.default, add(aten.index_put.default, flat, [positions], value), shape)
+        if name in _PERMUTES:
+            with unset_fake_temporarily():  # distinct sizes show where each axis goes
+                probe = torch.empty(tuple(range(2, 2 + val(old).ndim)), device="meta")
+                order = [size - 2 for size in _without_write(call)(probe, *rest).shape]
+            return add(aten.permute.default, value, inverse(order))
+        if name == "unbind":
+            return add(aten.select_scatter.default, old, value, given["dim"], view.args[1])
+        if name in _SPLITS and isinstance(length := val(old).shape[given["dim"]], int):
+            sizes = [part.shape[given["dim"]] for part in val(call)]
+            if all(isinstance(size, int) for size in sizes) and sum(sizes) == length:
+                start = sum(sizes[: view.args[1]])
+                return add(
+                    aten.slice_scatter.default, old, value, given["dim"], start, start + sizes[view.args[1]]
+                )
+        return self.scatter_by_position([view], value, cause)
 
-    def replay(self, view: fx.Node, parent: fx.Node, substitute: fx.Node, cause: fx.Node) -> fx.Node:
-        if view is parent:
-            return substitute
-        first = self.replay(self.parent[view], parent, substitute, cause)
-        args, kwargs = fx.map_arg(
-            (view.args, view.kwargs), lambda node: first if node is self.parent[view] else self.read(node)
-        )
-        op = _functional_twin(view.target) if _changes_only_metadata(view) else view.target
-        return emit(self.graph, cause, op, *args, **kwargs)
+    def scatter_by_position(self, views: list[fx.Node], value: fx.Node, cause: fx.Node) -> fx.Node:
+        """For any chain of views, last first: take it of the positions, to learn where each value goes."""
+        add, old = functools.partial(emit, self.graph, cause), self.read(self.parent[views[-1]])
+        shape, flat = emit_shape(self.graph, old), add(aten.reshape.default, old, [-1])
+        positions = add(aten.arange.default, *emit_shape(self.graph, flat), device=CPU)
+        positions = add(aten.reshape.default, positions, shape)
+        for view in reversed(views):
+            if _name(view) in _RESHAPES:
+                positions = add(aten.reshape.default, positions, emit_shape(self.graph, self.read(view)))
+            else:
+                positions = self.take(view, positions)
+        return add(aten.reshape.default, add(aten._unsafe_index_put.default, flat, [positions], value), shape)
+
+
+def _call_of(node: fx.Node) -> fx.Node:
+    """The call that made a tensor, which may be one of several results."""
+    return node.args[0] if node.target is operator.getitem else node
+
+
+def _name(node: fx.Node) -> str:
+    return op_name(_call_of(node)).removeprefix("aten.").rstrip("_")
 
 
 def _changes_only_metadata(node: fx.Node) -> bool:
     return torch.Tag.inplace_view in getattr(node.target, "tags", ()) and bool(_functional_twin(node.target))
 
 
-def _storages(value: Any) -> set[int]:
-    tensors = value if isinstance(value, (list, tuple)) else [value]
-    return {
-        t.untyped_storage()._cdata
-        for t in tensors
-        if isinstance(t, torch.Tensor) and t.layout == torch.strided
-    }
+def _without_write(node: fx.Node) -> Any:
+    return _functional_twin(node.target) if _changes_only_metadata(node) else node.target
+
+
+def _storage(value: Any) -> int | None:
+    strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return value.untyped_storage()._cdata if strided else None
 
 
 def _viewed(node: fx.Node) -> fx.Node | None:
-    """The argument whose memory `node` shares, if any."""
-    if node.op != "call_function":
+    """The argument whose memory the tensor `node` shares, if any."""
+    if node.op != "call_function" or (own := _storage(val(node))) is None:
         return None
-    if node.target is operator.getitem and _viewed(node.args[0]) is None:
-        return None
-    own = _storages(val(node))
-    return next((arg for arg in node.all_input_nodes if own & _storages(val(arg))), None)
+    call = _call_of(node)
+    if call is not node and call.args and isinstance(call.args[0], (list, tuple)):  # one view of each
+        candidates = call.args[0][node.args[1] :]
+    else:
+        candidates = call.all_input_nodes
+    return next((arg for arg in candidates if _storage(val(arg)) == own), None)
+
+
+def _returned(node: fx.Node) -> fx.Node | None:
+    """The argument that a call in place gives back as its result `node`."""
+    call = _call_of(node)
+    returns = call.target._schema.returns
+    result = returns[0 if call is node else min(node.args[1], len(returns) - 1)].alias_info
+    for spec, argument in zip(call.target._schema.arguments, arguments(call).values()):
+        if result and spec.alias_info and spec.alias_info.before_set == result.before_set:
+            return argument
+    return None
 
 
 @functools.cache
@@ -193,8 +300,13 @@ def _functional_twin(op: Any) -> Any:
     if packet is None or torch.Tag.nondeterministic_seeded in op.tags:
         return None
 
-    def kinds(candidate: Any) -> list[tuple[str, str]]:
-        return [(spec.name, str(spec.type)) for spec in candidate._schema.arguments if not spec.is_out]
+    def kinds(candidate: Any, ignored: tuple[str, ...]) -> list[tuple[str, str]]:
+        specs = [
+            s for s in candidate._schema.arguments if not (s.is_out or (s.kwarg_only and s.name in ignored))
+        ]
+        return [(spec.name, str(spec.type)) for spec in specs]
 
-    overloads = (getattr(packet, overload) for overload in packet.overloads())
-    return next((c for c in overloads if not written_arguments(c) and kinds(c) == kinds(op)), None)
+    pure = [
+        c for c in (getattr(packet, overload) for overload in packet.overloads()) if not written_arguments(c)
+    ]
+    return next((c for skip in ((), _FACTORY_OPTIONS) for c in pure if kinds(c, skip) == kinds(op, ())), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 
@@ -55,7 +56,7 @@ def one_hot(index: Tensor, classes: Size) -> Tensor:
     return (index.unsqueeze(-1) == iota(classes)).to(torch.int64)
 
 
-@rule(aten.embedding_bag, aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+@rule(aten.embedding_bag)
 def embedding_bag(
     weight: Tensor,
     index: Tensor,
@@ -71,7 +72,7 @@ def embedding_bag(
     bags, count, width = offsets.numel() - include_last_offset, index.numel(), weight.shape[1]
     rows = take(weight, index, 0).to(torch.float32)
     rows = rows if scales is None else rows * scales.unsqueeze(1)
-    skipped = -1 if padding is None or padding == -1 else padding % weight.shape[0]
+    skipped = -1 if padding is None else padding % weight.shape[0]
     counted = (index != skipped).unsqueeze(1)
     rows = where(counted, rows, -math.inf if mode == _MAX else 0.0)
     if _evenly_spaced(offsets, bags, count):
@@ -88,6 +89,13 @@ def embedding_bag(
         both = index_reduce(blank, 0, bag, both, "amax" if mode == _MAX else "sum", include_self=False)
         sizes, total = both.window([0, 0], [bags, 1]), both.window([0, 1], [bags, width])
     return where(sizes > 0, total / sizes if mode == _MEAN else total, 0.0).to(weight.dtype), None, None, None
+
+
+@rule(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def _embedding_bag(*args: Any) -> tuple[Tensor, None, None, None]:
+    """Here a padding index of -1 means none."""
+    *rest, padding = args
+    return embedding_bag(*(*rest, None if padding == -1 else padding))
 
 
 def _evenly_spaced(offsets: Tensor, bags: Size, count: Size) -> bool:

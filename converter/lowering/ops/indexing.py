@@ -11,7 +11,7 @@ from ...graph import Size, surely
 from ..layers import broadcast_shape, full, take, where
 from ..registry import rule
 from ..tensor import Tensor
-from .shapes import flatten, moved
+from .shapes import flatten, moved, replaced
 
 aten = torch.ops.aten
 
@@ -39,8 +39,11 @@ def take_elements(x: Tensor, index: Tensor, dim: int) -> Tensor:
 
 def put_elements(x: Tensor, index: Tensor, new: Tensor, dim: int) -> Tensor:
     """The inverse of `take_elements`. Where indices repeat, the values must be equal."""
-    layer = x.net.layer("scatter", x, index, new, x.net.trt.ScatterMode.ELEMENT, axis=x.axis(dim))
-    return x.net.output(layer, x.shape)
+    axis, length, count = x.axis(dim), x.shape[dim], index.shape[dim]
+    if not surely(count <= length):  # the builder refuses more indices than elements
+        x = x.window([0] * x.ndim, replaced(x.shape, axis, torch.sym_max(count, length)), mode="FILL")
+    layer = x.net.layer("scatter", x, index, new, x.net.trt.ScatterMode.ELEMENT, axis=axis)
+    return x.net.output(layer, x.shape).narrow(axis, 0, length)
 
 
 def put_along(x: Tensor, index: Tensor, new: Tensor, dim: int) -> Tensor:
@@ -106,3 +109,11 @@ def index_(x: Tensor, indices: Indices) -> Tensor:
         return x
     order, first, index = merge_axes(x, picks)
     return take(flatten(x.permute(order), first, first + len(picks) - 1), index, first)
+
+
+@rule(aten.masked_select.default)
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    shape = broadcast_shape(x.shape, mask.shape)
+    if mask.value is not None and x.net.sizes.fixed(shape):
+        mask = x.net.constant(mask.value.expand(shape))
+    return index_(flatten(x.expand(shape)), [flatten(mask)])

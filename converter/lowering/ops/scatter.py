@@ -44,15 +44,15 @@ _REDUCTIONS = {
 class Targets:
     """Where values go along one axis: an index for each element, or a vector with one for each slice."""
 
-    def __init__(self, x: Tensor, dim: int, index: Tensor) -> None:
+    def __init__(self, x: Tensor, dim: int, index: Tensor, distinct: bool = False) -> None:
         self.x, self.index, self.axis = x, index.with_rank(max(index.ndim, 1)), x.axis(dim)
         self.slices = self.index.ndim == 1
         #: The axis of the index that runs along `axis`, and its length.
         self.along = 0 if self.slices else self.axis
         self.count = self.index.shape[self.along]
         #: The most values that may go to one element.
-        self.longest = largest(self.count)
-        if (known := self.index.value) is not None and known.numel():
+        self.longest = 1 if distinct else largest(self.count)
+        if (known := self.index.value) is not None and known.numel() and not distinct:
             rows = known.movedim(self.along, -1).sort().values.contiguous()
             self.longest = int((torch.arange(self.count) - torch.searchsorted(rows, rows)).max()) + 1
 
@@ -177,8 +177,16 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     return index_put(flatten(x), [flatten(index)], flatten(source), accumulate).reshape(x.shape)
 
 
-@rule(aten.index_put.default, aten._unsafe_index_put.default)
-def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
+@rule(aten._unsafe_index_put.default)
+def put_distinct(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
+    """Writes through views come here, and never give one element two values."""
+    return index_put(x, indices, values, accumulate, distinct=not accumulate)
+
+
+@rule(aten.index_put.default)
+def index_put(
+    x: Tensor, indices: Indices, values: Tensor, accumulate: bool, distinct: bool = False
+) -> Tensor:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     values = values.to(x.dtype)
     if len(given) == 1 and is_mask(given[0][1]):
@@ -187,7 +195,7 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> 
     order, first, index = merge_axes(x, picks)
     gathered = x.permute(order)
     merged = flatten(gathered, first, first + len(picks) - 1)
-    targets = Targets(merged, first, flatten(index))
+    targets = Targets(merged, first, flatten(index), distinct)
     if surely(values.numel() == 1) and not accumulate:
         values = values.reshape(())
     else:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from ...graph import Size, surely
-from ..layers import concat
+from ..layers import concat, full
 from ..registry import rule
 from ..tensor import Tensor
 
@@ -50,6 +50,18 @@ def t(x: Tensor) -> Tensor:
 @rule(aten.reshape_as.default, aten.view_as.default)
 def reshape_as(x: Tensor, other: Tensor) -> Tensor:
     return x.reshape(other.shape)
+
+
+@rule(aten.resize.default)
+def resize(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    if surely(x.numel() == 0):
+        return full(shape, 0, x.dtype)
+    return flatten(x).window([0], [math.prod(shape)], mode="FILL").reshape(shape)
+
+
+@rule(aten.resize_as.default)
+def resize_as(x: Tensor, other: Tensor) -> Tensor:
+    return resize(x, other.shape)
 
 
 @rule(aten.flatten.using_ints, prims.collapse_view.default, prims.collapse.default)

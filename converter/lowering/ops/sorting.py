@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
 import torch
 
 from ...graph import Size, largest, surely
-from ..layers import align, elementwise, full, iota, reduce, result_type, where
+from ..dispatch import call
+from ..layers import align, elementwise, full, iota, reduce, result_type, unary, where
 from ..network import current
 from ..numerics import isnan
 from ..registry import rule
@@ -24,6 +26,7 @@ aten = torch.ops.aten
 MAX_K = 3840
 #: Up to this many candidates, comparing with each is cheaper than sorting and searching them.
 _FEW = 32
+_ROUNDINGS = {"lower": ("FLOOR",) * 2, "higher": ("CEIL",) * 2, "nearest": ("ROUND",) * 2}
 
 
 def _keys(x: Tensor, descending: bool = False) -> Tensor:
@@ -144,6 +147,38 @@ def _of_all(statistic: Callable[..., tuple[Tensor, Tensor]], x: Tensor) -> Tenso
 
 rule(aten.median.default)(lambda x: _of_all(median, x))
 rule(aten.nanmedian.default)(lambda x: _of_all(nanmedian, x))
+
+
+def _quantile(
+    skip_nan: bool,
+    x: Tensor,
+    q: Tensor | Scalar,
+    dim: int | None,
+    keepdim: bool,
+    *,
+    interpolation: str = "linear",
+) -> Tensor:
+    axes = range(x.ndim) if dim is None else [x.axis(dim)]
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
+    rows = flatten(x) if dim is None or x.ndim == 0 else moved(x, dim, -1)
+    length, q, nans = rows.shape[-1], x.net.constant(q, torch.float32), _count(isnan(rows), -1)
+    if skip_nan:
+        rank = elementwise("MAX", (length - 1 - nans) * flatten(q), 0)
+    else:
+        rank = where(nans > 0, length - 1, flatten(q) * (length - 1))
+    ordered = sort(rows)[0]
+    low, high = (
+        take_elements(ordered, unary(rounding, rank).to(torch.int32), -1)
+        for rounding in _ROUNDINGS.get(interpolation, ("FLOOR", "CEIL"))
+    )
+    if interpolation not in _ROUNDINGS:
+        share = x.net.constant(0.5) if interpolation == "midpoint" else rank - unary("FLOOR", rank)
+        low = call(aten.lerp.Tensor, low, high, share.to(x.dtype))
+    return moved(low, -1, 0).reshape([*q.shape, *shape])
+
+
+rule(aten.quantile)(functools.partial(_quantile, False))
+rule(aten.nanquantile)(functools.partial(_quantile, True))
 
 
 @rule(aten.mode.default)

@@ -1,0 +1,79 @@
+"""What to trace in place of torch functions that export loses track of, or whose C++ fixes dynamic sizes.
+
+A substitute returns `NotImplemented` for the calls that are traced well as they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+
+
+def _instead_of(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(substitute: Callable[..., Any]) -> Callable[..., Any]:
+        SUBSTITUTES.update(dict.fromkeys(functions, substitute))
+        return substitute
+
+    return register
+
+
+def _dynamic(*sizes: Any) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+_DATA: Any = torch.Tensor.data
+_instead_of(_DATA.__get__)(lambda x: x.detach())
+
+
+@_instead_of(_DATA.__set__)
+def _set_data(x: torch.Tensor, value: torch.Tensor) -> None:
+    raise NotImplementedError("An assignment to .data leaves no trace. Use copy_, or a new variable.")
+
+
+@_instead_of(torch.Tensor.fill_diagonal_)
+def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    if wrap or x.ndim < 2:
+        return NotImplemented
+    diagonal = x
+    while diagonal.ndim > 1:
+        diagonal = diagonal.diagonal()
+    diagonal.fill_(fill_value)
+    return x
+
+
+@_instead_of(torch.take_along_dim, torch.Tensor.take_along_dim)
+def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None, **rest: Any) -> Any:
+    if rest or not _dynamic(*input.shape, *indices.shape):
+        return NotImplemented
+    if dim is None:
+        return input.take(indices.flatten())
+    rows, picks = input.movedim(dim, -1), indices.movedim(dim, -1)
+    batch = torch.broadcast_shapes(rows.shape[:-1], picks.shape[:-1])
+    picks = torch.where(picks < 0, picks + rows.shape[-1], picks)
+    return rows.expand(*batch, -1).gather(-1, picks.expand(*batch, -1)).movedim(-1, dim)
+
+
+@_instead_of(torch.linspace)
+def _linspace(
+    start: Any, end: Any, steps: Any, *, dtype: Any = None, out: Any = None, **placement: Any
+) -> Any:
+    dtype = dtype or torch.get_default_dtype()
+    if not _dynamic(steps) or out is not None or not dtype.is_floating_point:
+        return NotImplemented
+    index = torch.arange(steps, dtype=torch.promote_types(dtype, torch.float32), **placement)
+    step = (end - start) / index[-1:].clamp(min=1)
+    # As in PyTorch, each half counts from its own end, so that both ends are exact.
+    first_half = index < torch.sym_max(steps // 2, 1)
+    return torch.where(first_half, start + step * index, end - step * index.flip(0)).to(dtype)
+
+
+@_instead_of(torch.tensor_split, torch.Tensor.tensor_split)
+def _tensor_split(input: torch.Tensor, sections: Any = None, dim: int = 0, **rest: Any) -> Any:
+    if rest or not isinstance(sections, int) or sections < 1 or not _dynamic(length := input.shape[dim]):
+        return NotImplemented
+    starts = [i * (length // sections) + torch.sym_min(i, length % sections) for i in range(sections)]
+    return input.tensor_split(starts[1:], dim)
