@@ -54,6 +54,7 @@ def lower(
     with net.active(), any_size(), torch.no_grad():
         for node, name in zip(graph.find_nodes(op="placeholder"), inputs):
             values[node] = _stand_in(net, name, val(node))
+            _name_axes(values[node], guards)
         for node in graph.nodes:
             if node.op in ("placeholder", "output"):
                 continue
@@ -120,6 +121,13 @@ def _stand_in(net: Network, name: str, value: Any) -> Any:
         with contextlib.suppress(Unsupported):
             return net.input(name, value.dtype, value.shape)
     return _Absent() if isinstance(value, (torch.Tensor, *SYMBOLIC)) else value
+
+
+def _name_axes(value: Any, guards: Guards) -> None:
+    """TensorRT then knows which axes are equal, and checks that for callers that bypass our runtimes."""
+    for axis, size in enumerate(value.shape if isinstance(value, Tensor) else ()):
+        if isinstance(name := guards.spell(size), str) and name.isidentifier():
+            value.trt.set_dimension_name(axis, name)
 
 
 def _mark_output(net: Network, tensor: Tensor, dtype: torch.dtype, name: str) -> None:
