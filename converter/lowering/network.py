@@ -140,7 +140,7 @@ class Network:
         """The shape that TensorRT infers for an `ITensor`, with -1 for each dynamic size."""
         try:
             dims = tuple(raw.shape)
-        except (ValueError, SystemError):
+        except (ValueError, SystemError, RuntimeError):
             self.check()
             raise Unsupported("TensorRT cannot infer its shape") from None
         return dims

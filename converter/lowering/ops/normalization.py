@@ -152,8 +152,8 @@ def softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     x = x.to(dtype or x.dtype)
     if surely(x.numel() == 0):
         return x
-    y = x.with_rank(max(x.ndim, 1))
-    return x.net.output(x.net.layer("softmax", y, axes=1 << y.axis(dim)), y.shape).reshape(x.shape)
+    y = x.reshape(x.numel(), 1) if x.ndim < 2 else x  # TensorRT's softmax needs two axes
+    return x.net.output(x.net.layer("softmax", y, axes=1 << x.axis(dim)), y.shape).reshape(x.shape)
 
 
 @rule(aten.log_softmax.int, aten.special_log_softmax.default)
