@@ -9,6 +9,7 @@ import torch
 from ...errors import Unsupported
 from ...graph import surely
 from ..layers import iota, reduce, where
+from ..numerics import is_number
 from ..registry import rule
 from ..tensor import Scalar, Tensor
 from .matmul import product
@@ -31,7 +32,9 @@ def attention(
 ) -> Tensor:
     if dropout:
         raise Unsupported("its dropout is random; pass dropout_p=0 when the model is not training")
-    q = q * (_default_scale(q) if scale is None else scale)
+    scale = _default_scale(q) if scale is None else scale
+    if not is_number(scale) or scale != 1:
+        q = (q.unsqueeze(0) * scale).reshape(q.shape)  # see `_just_scaled`
     if mask is not None:
         mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
         if causal:
@@ -84,7 +87,24 @@ def _fuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
         and heads[1] == heads[2]
         and heads[0] % heads[1] == 0
         and widths[0] == widths[2]
+        and not (_just_scaled(q) or _just_scaled(k))
     )
+
+
+def _just_scaled(x: Tensor) -> bool:
+    """Whether the layer that makes `x` combines a tensor with a number.
+
+    TensorRT-RTX 1.7 absorbs such a layer into the attention layer that follows, and then fails or crashes
+    if anything else reads it, as when two attentions share their queries. A reshape in between prevents that.
+    """
+    network = x.net.raw
+    if x.value is not None or x.trt.is_network_input:
+        return False
+    layers = map(network.get_layer, reversed(range(network.num_layers)))
+    maker = next((layer for layer in layers if layer.num_outputs and layer.get_output(0) is x.trt), None)
+    if maker is None or x.net.trt.ILayer.type.__get__(maker) != x.net.trt.LayerType.ELEMENTWISE:
+        return False
+    return any(set(maker.get_input(i).shape) == {1} for i in (0, 1))
 
 
 def _four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:

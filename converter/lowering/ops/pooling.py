@@ -45,10 +45,8 @@ def _axes(
     x: Tensor, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
 ) -> list[_Axis]:
     settings = [per_axis(values, rank) for values in (kernel, stride or kernel, padding, dilation)]
-    if not all(map(x.net.sizes.fixed, settings)):
-        raise Unsupported("its window depends on a dynamic size")
     axes = []
-    for size, k, s, p, d in zip(x.shape[-rank:], *map(x.net.sizes.simplify, settings)):
+    for size, k, s, p, d in zip(x.shape[-rank:], *settings):
         # Rounding up is more padding at the end, though never so much that a window starts in it.
         down, up = _Axis(k, s, p, p, d), _Axis(k, s, p, min(p + s - 1, d * (k - 1)), d)
         axes.append(up if ceil and not surely(up.count(size) == down.count(size)) else down)
@@ -81,12 +79,6 @@ def _slide(kind: str, x: Tensor, axes: Sequence[_Axis], count_padding: bool = Fa
     return net.output(layer, (*x.shape[:-rank], *shape[-rank:])).reshape(shape)
 
 
-def _whole(x: Tensor, rank: int, kernel: Any, padding: Any) -> bool:
-    """Whether one window covers everything, as in `avg_pool2d(x, x.shape[2:])` at a dynamic size."""
-    kernel = per_axis(kernel, rank)
-    return not x.net.sizes.fixed(kernel) and same_shape(kernel, x.shape[-rank:]) and not any(padding)
-
-
 def _average(
     rank: int,
     x: Tensor,
@@ -99,8 +91,6 @@ def _average(
 ) -> Tensor:
     if not x.is_floating_point():
         raise Unsupported("TensorRT averages only floats")
-    if divisor is None and _whole(x, rank, kernel, padding):
-        return reduce("AVG", x, range(-rank, 0), True)
     axes = _axes(x, rank, kernel, stride, padding, 1, ceil)
     before, after = [axis.before for axis in axes], [axis.after for axis in axes]
     if divisor is not None:
@@ -120,9 +110,6 @@ def _regular_windows(count: Size, kernel: int, stride: int, dilation: int) -> to
 def _maximum(
     rank: int, indices: bool, x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
 ) -> Any:
-    if _whole(x, rank, kernel, padding):
-        found = _adaptive_maximum(rank, x, [1] * rank)
-        return found if indices else found[0]
     axes = _axes(x, rank, kernel, stride, padding, dilation, ceil)
     has_layer = x.is_floating_point() and all(axis.dilation == 1 for axis in axes)
     if has_layer and not indices:
