@@ -26,7 +26,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from converter import pipeline, simulator, to_trt
+from converter import Input, pipeline, simulator, to_trt
 from converter.build import Piece, lower_piece
 from converter.capture import capture
 from converter.errors import CaptureError, InputError
@@ -41,7 +41,20 @@ STATUSES = ("crashed", "wrong", "random", "complex", "invalid", "refused", "matc
 UNCOUNTED = STATUSES[2:5]
 #: Their results are whatever was in memory, which is as good as random.
 UNINITIALIZED = ("empty*", "new_empty*")
+#: Unless asked to be stable, these may name any of several equal elements. The position of `dim` in a call.
+TIED = {"sort": 1, "argsort": 1, "mode": 1, "topk": 2, "kthvalue": 2}
 SECONDS_PER_ENTRY = 600
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    #: How many of an entry's samples, spread from the first to the last. 0 is all of them.
+    samples: int = 3
+    #: How many share an engine. If that fails, it is halved until the sample at fault is alone.
+    together: int = 1
+    build: bool = True
+    #: An axis of the first tensor to make dynamic, along with every other axis of the same length.
+    dynamic: int | None = None
 
 
 @dataclasses.dataclass
@@ -72,6 +85,31 @@ class Sample:
     def __str__(self) -> str:
         shown = [f"{str(x.dtype)[6:]}{list(x.shape)}" if torch.is_tensor(x) else x for x in self.leaves]
         return f"#{self.index} {pytree.tree_unflatten(shown, self.spec)}".replace("'", "")[:200]
+
+    def input_shape(self, dynamic: int | None) -> list[Any]:
+        """A dynamic axis is traced at another length than the sample's, which shows any that is baked in."""
+        if dynamic is None or not self.tensors or not self.tensors[0].ndim:
+            return [*map(_fresh, self.tensors)]
+        length = self.tensors[0].shape[dynamic % self.tensors[0].ndim]
+
+        def described(x: torch.Tensor) -> Any:
+            if not length or length not in x.shape:
+                return _fresh(x)
+            longer = [size + 6 * (size == length) for size in x.shape]
+            axes = {axis: f"n{self.index}" for axis, size in enumerate(x.shape) if size == length}
+            return Input(min=x.shape, opt=longer, max=longer, dtype=x.dtype, axes=axes)
+
+        return [*map(described, self.tensors)]
+
+    def canonical(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
+        """With indices that PyTorch leaves open replaced by what they point at, and how many repeat."""
+        args, kwargs = pytree.tree_unflatten(self.leaves, self.spec)
+        if self.op.name not in TIED or kwargs.get("stable") or not (args[0].ndim and args[0].numel()):
+            return results
+        dim, index = kwargs.get("dim", (*args, -1, -1)[TIED[self.op.name]]), results[-1]
+        index = index if index.ndim == args[0].ndim else index.unsqueeze(dim)
+        repeats = (index.sort(dim).values.diff(dim=dim) == 0).sum()
+        return [*results[:-1], args[0].gather(dim, index).reshape(results[-1].shape), repeats]
 
     def run_in_pytorch(self) -> str | None:
         """Note the right results, and say why the sample has none to compare, if so."""
@@ -120,11 +158,12 @@ def _model(samples: Sequence[Sample]) -> torch.nn.Module:
     return Calls().eval()
 
 
-def _simulate(samples: Sequence[Sample], build: bool) -> list[torch.Tensor]:
+def _simulate(samples: Sequence[Sample], plan: Plan) -> list[torch.Tensor]:
     # An engine needs an input even where the operator, such as arange, has none.
     inputs = [_fresh(tensor) for sample in samples for tensor in sample.tensors] or [torch.zeros(1)]
-    if build:
-        return to_trt(_model(samples), inputs, verify=False).simulate(*inputs)
+    if plan.build:
+        input_shape = [given for sample in samples for given in sample.input_shape(plan.dynamic)] or inputs
+        return to_trt(_model(samples), input_shape, verify=False).simulate(*inputs)
     captured, options = capture(_model(samples), inputs), Options()
     piece = Piece(pipeline.prepare(captured, options), list(captured.inputs.tensors), captured.outputs)
     builder, failures = lower_piece(piece, options, captured.guards)
@@ -137,7 +176,6 @@ def _simulate(samples: Sequence[Sample], build: bool) -> list[torch.Tensor]:
 
 def compare(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
     """Raise `AssertionError` unless floats are close, and all else, even NaN and dtypes, is equal."""
-    assert len(found) == len(expected), f"{len(found)} results instead of {len(expected)}"
     for got, want in zip(found, expected):
         rtol = atol = 0.0
         if want.is_floating_point() and want.numel():
@@ -146,11 +184,11 @@ def compare(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> 
         torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
 
 
-def judge(samples: Sequence[Sample], build: bool) -> list[tuple[str, str]]:
+def judge(samples: Sequence[Sample], plan: Plan) -> list[tuple[str, str]]:
     """A status and a note for these samples as one engine, or for each half of them if that fails."""
     status, note = "matched", ""
     try:
-        found = _simulate(samples, build)
+        found = _simulate(samples, plan)
     except UnsupportedError as error:
         status, note = "refused", "; ".join(f"{op.op}: {op.reason}" for op in error.unsupported)
     except (CaptureError, InputError) as error:
@@ -159,12 +197,16 @@ def judge(samples: Sequence[Sample], build: bool) -> list[tuple[str, str]]:
         status, note = "crashed", f"{type(error).__name__}: {error}"
     else:
         try:
-            compare(found, [result for sample in samples for result in sample.expected])
-        except AssertionError as error:
+            assert len(found) == sum(len(sample.expected) for sample in samples), "wrong number of results"
+            remaining = iter(found)
+            for sample in samples:
+                own = [next(remaining) for _ in sample.expected]
+                compare(sample.canonical(own), sample.canonical(sample.expected))
+        except (AssertionError, RuntimeError) as error:  # the second is an index out of range
             status, note = "wrong", str(error)
     if status == "matched" or len(samples) == 1:
         return [(status, f"{samples[0]}: {' '.join(note.split())[:500]}")]
-    return judge(samples[: len(samples) // 2], build) + judge(samples[len(samples) // 2 :], build)
+    return judge(samples[: len(samples) // 2], plan) + judge(samples[len(samples) // 2 :], plan)
 
 
 def name_of(op: Any) -> str:
@@ -178,13 +220,12 @@ def entries(patterns: Sequence[str] = ("*",), dtypes: Sequence[str] = DTYPES) ->
     ]
 
 
-def sweep_entry(op: Any, dtype: str, count: int = 3, together: int = 1, build: bool = True) -> Result:
-    """Judge `count` samples spread from the first to the last, or all for 0, `together` to an engine."""
+def sweep_entry(op: Any, dtype: str, plan: Plan) -> Result:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
         given = list(op.sample_inputs("cpu", getattr(torch, dtype)))
-        count = min(count or len(given), len(given))
+        count = min(plan.samples or len(given), len(given))
         picked = [min(len(given) * i // max(count - 1, 1), len(given) - 1) for i in range(count)]
         samples, verdicts = [], []
         for sample in (Sample(op, i, given[i]) for i in (range(count) if count == len(given) else picked)):
@@ -192,20 +233,20 @@ def sweep_entry(op: Any, dtype: str, count: int = 3, together: int = 1, build: b
                 verdicts.append((reason, str(sample)))
             else:
                 samples.append(sample)
-        for start in range(0, len(samples), together):
-            verdicts += judge(samples[start : start + together], build)
+        for start in range(0, len(samples), plan.together):
+            verdicts += judge(samples[start : start + plan.together], plan)
     status = min((status for status, _ in verdicts), key=STATUSES.index, default="invalid")
     verdicts.sort(key=lambda verdict: STATUSES.index(verdict[0]))
     return Result(name_of(op), dtype, status, [f"{s} {note}" for s, note in verdicts if s != "matched"])
 
 
-def sweep(todo: Sequence[tuple[Any, str]], **options: Any) -> Iterator[Result]:
+def sweep(todo: Sequence[tuple[Any, str]], plan: Plan) -> Iterator[Result]:
     """Sweep in a child process, so that a segfault or a hang costs one entry only."""
     context, done = multiprocessing.get_context("fork"), 0
 
     def work(first: int, pipe: Any) -> None:
         for op, dtype in todo[first:]:
-            pipe.send(sweep_entry(op, dtype, **options))
+            pipe.send(sweep_entry(op, dtype, plan))
 
     while done < len(todo):
         ours, theirs = context.Pipe()
@@ -232,7 +273,9 @@ def main() -> int:
     parser.add_argument("--dtype", action="append", help=f"may be repeated (default: {', '.join(DTYPES)})")
     parser.add_argument("--samples", type=int, default=3, help="how many of each entry's; 0 for all")
     parser.add_argument("--together", type=int, default=1, help="samples to an engine; more is faster")
-    parser.add_argument("--fast", action="store_true", help="lower and simulate, but do not build")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--fast", action="store_true", help="lower and simulate, but do not build")
+    mode.add_argument("--dynamic", type=int, metavar="AXIS", help="make this axis of each sample dynamic")
     parser.add_argument("--notes", type=int, default=1, help="how many failing samples to print of each")
     parser.add_argument("--json", type=Path, help="write every result to this file")
     args = parser.parse_args()
@@ -240,7 +283,7 @@ def main() -> int:
         parser.error("no entry has these names and dtypes")
     torch.set_num_threads(1)  # a thread pool does not survive a fork
     results = []
-    for result in sweep(todo, count=args.samples, together=args.together, build=not args.fast):
+    for result in sweep(todo, Plan(args.samples, args.together, not args.fast, args.dynamic)):
         results.append(result)
         if result.status not in ("matched", *UNCOUNTED):
             print(f"{result.name} {result.dtype}", *result.notes[: args.notes], sep="\n    ", flush=True)

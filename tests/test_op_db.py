@@ -1,0 +1,47 @@
+"""The rules against PyTorch's own operator samples. benchmarks/op_db.py sweeps them all."""
+
+import os
+import random
+
+import pytest
+import torch
+
+pytest.importorskip("expecttest")
+
+from benchmarks import op_db
+from converter.lowering import registry
+
+
+def test_a_seeded_slice_builds_and_matches():
+    picked = random.Random(0).sample(op_db.entries(), 40)
+    results = [op_db.sweep_entry(op, dtype, op_db.Plan(together=3)) for op, dtype in picked]
+    assert [result for result in results if result.status in ("wrong", "crashed")] == []
+    assert sum(result.status == "matched" for result in results) >= 28
+
+
+@pytest.mark.parametrize(
+    ("faulty", "status"),
+    [(lambda x: x.sin() * 1.001, "wrong"), (lambda x: x.sin().long(), "crashed"), (None, "refused")],
+)
+def test_the_sweep_notices_a_faulty_rule(monkeypatch, faulty, status):
+    for op in (torch.ops.aten.sinh.default, torch.ops.prims.sinh.default):
+        monkeypatch.setitem(registry.RULES, op, faulty)
+    ((op, dtype),) = op_db.entries(["sinh"], ["float32"])
+    assert op_db.sweep_entry(op, dtype, op_db.Plan(build=False)).status == status
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_dead_process_costs_one_entry(monkeypatch):
+    def sweep_entry(op, dtype, plan):
+        return os._exit(3) if dtype == "int64" else op_db.Result(op.name, dtype, "matched", [])
+
+    monkeypatch.setattr(op_db, "sweep_entry", sweep_entry)
+    results = op_db.sweep(op_db.entries(["sin"]), op_db.Plan())
+    assert [result.status for result in results] == ["matched", "crashed", "matched"]
+
+
+@pytest.mark.slow
+def test_the_whole_suite():
+    results = list(op_db.sweep(op_db.entries(), op_db.Plan(together=3)))
+    assert [result for result in results if result.status in ("wrong", "crashed")] == []
+    assert sum(result.status == "matched" for result in results if result.dtype == "float32") >= 450
