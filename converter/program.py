@@ -49,7 +49,7 @@ class Program:
     report: Any = None
     #: The dynamic axes along which no row affects another, so a server may join requests (see `rows.py`).
     independent: tuple[str, ...] = ()
-    #: Outputs whose length depends on data (see `padding.py`).
+    #: Outputs whose length depends on data (see `padding`).
     lengths: dict[str, Length] = field(default_factory=dict)
 
     def trim(self, values: dict[str, Any]) -> dict[str, Any]:

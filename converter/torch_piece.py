@@ -18,6 +18,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from .errors import ConversionError, FormatError, InputError, Unsupported
+from .extensions import load_plugins
 from .graph import attribute, on_copies, op_name, origin
 from .program import TorchPiece
 from .sizes import evaluate
@@ -231,6 +232,8 @@ def _find(name: str, home: str) -> Any:
     namespace, packet, overload = name.split(".")
     if namespace == "torchvision" and importlib.util.find_spec(namespace):
         importlib.import_module(namespace)
+    if namespace == "trt_plugins":
+        load_plugins()
     op: Any = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
     if op is None:
         cure = f"Run `import {home}`" if home not in ("", "__main__") else "Import the code that defines it"

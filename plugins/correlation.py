@@ -26,7 +26,7 @@ def kernel(first, second, channels, height, width, total, out, RADIUS: tl.conste
     y, x = pixel // width + shift // span - RADIUS, pixel % width + shift % span - RADIUS
     inside = (at < total) & (y >= 0) & (y < height) & (x >= 0) & (x < width)
     start = image * channels * plane
-    products = tl.zeros([BLOCK], tl.float32)
+    products = tl.full([BLOCK], 0, tl.float32)
     for channel in range(channels):
         here = tl.load(first + start + channel * plane + pixel, mask=at < total, other=0.0)
         there = tl.load(second + start + channel * plane + y * width + x, mask=inside, other=0.0)

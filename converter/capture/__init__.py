@@ -19,7 +19,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from .. import structure
-from ..calling import Inputs, dtype_name, read_inputs, unique
+from ..calling import Inputs, read_inputs, unique
 from ..engine import Binding
 from ..errors import CaptureError, ConversionError
 from ..extensions import substituted
@@ -29,6 +29,7 @@ from ..passes.functionalize import functionalize
 from ..passes.subgraphs import splice
 from ..program import Length
 from .copying import private_copy
+from .examples import give_examples
 from .failures import explain
 from .guards import Guards
 from .stand_ins import ORIGINALS
@@ -53,10 +54,7 @@ class Capture:
     lengths: dict[str, Length] = dataclasses.field(default_factory=dict)
 
     def input_bindings(self) -> tuple[Binding, ...]:
-        return tuple(
-            Binding(name, dtype_name(spec.dtype), tuple(spec.axes.get(i, n) for i, n in enumerate(spec.opt)))
-            for name, spec in self.inputs.tensors.items()
-        )
+        return self.inputs.bindings()
 
 
 def capture(model: nn.Module, input_shape: Any) -> Capture:
@@ -66,7 +64,8 @@ def capture(model: nn.Module, input_shape: Any) -> Capture:
     flat = _Flat(private_copy(model), inputs)
     # A dynamic axis is traced at a size of 2 or more: PyTorch takes 1 as fixed.
     shapes = inputs.shapes({name: max(size, 2) for name, size in inputs.sizes("opt").items()})
-    examples = tuple(torch.empty(shapes[name], dtype=spec.dtype) for name, spec in inputs.tensors.items())
+    with torch.inference_mode(False):  # or the model could not write to them
+        examples = tuple(torch.empty(shapes[name], dtype=spec.dtype) for name, spec in inputs.tensors.items())
     dynamic = tuple(dict.fromkeys(spec.axes, Dim.AUTO) for spec in inputs.tensors.values())
     try:
         with substituted(), _quietly(), _lean(), any_size(), torch.inference_mode(False), torch.no_grad():
@@ -79,6 +78,7 @@ def capture(model: nn.Module, input_shape: Any) -> Capture:
         raise explain(error, flat.model, inputs) from None
     flat.found.guards.check_still_dynamic()
     module, written = _normalize(_unlift(exported))
+    give_examples(module.graph, inputs)
     if flat.found.changed:
         check_stateless(model, inputs, flat.found.changed)
     outputs, names = flat.found.outputs, list(inputs.tensors)

@@ -81,7 +81,7 @@ def lower(
 def _lower_node(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     for source in node.all_input_nodes:
         if isinstance(values[source], _Absent):
-            raise Unsupported(_why_absent(val(source)))
+            raise Unsupported(node.meta.get("unpadded") or _why_absent(val(source)))
     try:
         return run_node(node, values)
     except ConversionError:

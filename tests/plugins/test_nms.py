@@ -139,13 +139,41 @@ def by_where(boxes, scores):
     return box[keep], label[keep], torch.scalar_tensor(keep.shape[0])
 
 
+def per_class_then_sorted(boxes, scores):
+    keeps = [
+        torch.where(side)[0][nms(boxes[side], scores[side], 0.2)] for side in (scores > 0.5, scores <= 0.5)
+    ]
+    keep = torch.cat(keeps[::-1])
+    best = keep[scores.gather(0, keep).argsort(descending=True)][:12]
+    return best, scores[keep].sort()
+
+
+def scaled_in_place(boxes, scores):
+    kept = boxes[scores > 0.3][nms(boxes[scores > 0.3], scores[scores > 0.3], 0.2)]
+    kept[:, 0::2] *= 2
+    kept[:, 1].clamp_(0, 9)
+    kept[:, 3] = 1
+    return kept
+
+
 def into_an_roi_head(boxes, scores):
     features = (scores[:, None] * scores).reshape(1, 1, 30, 30)
     pooled = roi_align(features, [boxes[nms(boxes, scores, 0.2)[:8]]], 2, 0.3, 2)
     return pooled.flatten(1).softmax(1)
 
 
-@pytest.mark.parametrize("function", [two_images, filtered_after, rows_of_six, by_where, into_an_roi_head])
+@pytest.mark.parametrize(
+    "function",
+    [
+        per_class_then_sorted,
+        scaled_in_place,
+        two_images,
+        filtered_after,
+        rows_of_six,
+        by_where,
+        into_an_roi_head,
+    ],
+)
 def test_what_follows_nms_stays_in_the_engine(function):
     m = converts(function, *detections(30)[:2])
     assert len(m.engines) == 1

@@ -51,6 +51,10 @@ def test_an_roi_head_with_every_size_dynamic():
     assert_matches(m, model, torch.randn(3, 3, 7, 10), ROIS[2:5])
 
 
+def test_boxes_given_only_as_a_shape_are_checked_on_valid_ones():
+    assert to_trt(RoIHead().eval(), [(1, 3, 9, 9), (50, 5)]).report.verification.notes == ()
+
+
 def test_boxes_as_a_list_and_in_fp16():
     model = Fn(lambda x, a, b: roi_align(x, [a, b], 2, 1.0, 2))
     far = torch.tensor([3000.3, 0, 3000.3, 0])  # which fp16 would move by a pixel
