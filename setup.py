@@ -24,6 +24,7 @@ setup(
         f"tensorrt-rtx>=1.7; {HAS_RTX}",
     ],
     extras_require={
+        "onnx": ["onnx>=1.16", "onnxruntime>=1.18"],
         "pycuda": ["pycuda>=2024.1"],
         "vision": ["torchvision"],
         "test": [
@@ -48,6 +49,7 @@ setup(
     },
     entry_points={
         "console_scripts": ["to-trt = converter.cli:main"],
+        "torch_dynamo_backends": ["to_trt = converter.compile:backend"],
         "trt_converter.rules": ["torchvision = trt_plugins.vision"],
     },
 )

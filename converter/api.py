@@ -23,8 +23,8 @@ from .support import Support
 
 
 def to_trt(
-    model: nn.Module,
-    input_shape: Any,
+    model: nn.Module | str | os.PathLike[str],
+    input_shape: Any = None,
     *,
     precision: str = "auto",
     calibration: Iterable[Any] | str | os.PathLike[str] | None = None,
@@ -44,8 +44,9 @@ def to_trt(
     """Convert `model` to a TensorRT engine, and check it against PyTorch. The model is left as it is.
 
     Args:
-        model: any module that `torch.export` can trace.
+        model: any module that `torch.export` can trace, or the path of an ONNX file (docs/onnx.md).
         input_shape: a shape, a tensor or an `Input`; or a list (positional) or dict (keyword) of these.
+            An ONNX file needs it only for its dynamic axes.
         precision: "fp32", "fp16", "bf16", "int8" or "fp8". "auto" is that of the model's weights, which is
             fp32 unless they were cast. What would overflow stays in fp32 (docs/precision.md).
         calibration: real inputs, as an iterable or the path of .npy files or an .npz. int8 and fp8 need
@@ -81,12 +82,12 @@ def to_trt(
         verify=verify,
         cache=cache,
     )
-    return TRTModule(pipeline.convert(model, input_shape, options))
+    return TRTModule(_route(model).convert(model, input_shape, options))
 
 
-def check(model: nn.Module, input_shape: Any, **options: Any) -> Support:
+def check(model: nn.Module | str | os.PathLike[str], input_shape: Any = None, **options: Any) -> Support:
     """Everything that `to_trt` with these options would refuse, found without building."""
-    return pipeline.check(model, input_shape, Options.of(options))
+    return _route(model).check(model, input_shape, Options.of(options))
 
 
 def compare(model: nn.Module, input_shape: Any, **options: Any) -> Comparison:
@@ -94,12 +95,23 @@ def compare(model: nn.Module, input_shape: Any, **options: Any) -> Comparison:
     return pipeline.compare(model, input_shape, Options.of(options))
 
 
-def verify(m: TRTModule, model: nn.Module, input_shape: Any) -> Verification:
+def verify(m: TRTModule, model: nn.Module | str | os.PathLike[str], input_shape: Any = None) -> Verification:
     """Check a converted model against `model` on these inputs. A mismatch raises `VerificationError`."""
     if not isinstance(m, TRTModule):
         raise InputError(f"verify takes the result of to_trt or load first, not a {type(m).__name__}.")
+    if _route(model) is not pipeline:
+        return _route(model).verify(m._executor.program, model, input_shape, m.report.precision)
     program, inputs = m._executor.program, read_inputs(model, input_shape)
     return pipeline.verify(program, private_copy(model), inputs.named_as(program.calling), m.report)
+
+
+def _route(model: Any) -> Any:
+    """The module that converts this kind of model. ONNX is an optional dependency."""
+    if not isinstance(model, (str, os.PathLike)):
+        return pipeline
+    from . import from_onnx
+
+    return from_onnx
 
 
 def load(folder: str | os.PathLike[str], **runtime_options: Any) -> TRTModule:

@@ -16,6 +16,7 @@ import torch
 
 from . import structure
 from ._trt import DTYPES
+from .engine import Binding
 from .errors import InputError
 from .room import host_memory
 from .sizes import Range
@@ -99,6 +100,12 @@ class Inputs:
         tensors = self.calling.call(lambda *args, **kwargs: other.tensors(args, kwargs), self.tensors)
         return Inputs(other, tensors, self.axes)
 
+    def bindings(self) -> tuple[Binding, ...]:
+        return tuple(
+            Binding(name, dtype_name(spec.dtype), tuple(spec.axes.get(i, n) for i, n in enumerate(spec.opt)))
+            for name, spec in self.tensors.items()
+        )
+
     def shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
         return {
             name: tuple(sizes[spec.axes[i]] if i in spec.axes else size for i, size in enumerate(spec.opt))
@@ -160,7 +167,7 @@ def bind(signature: inspect.Signature, input_shape: Any, float_dtype: torch.dtyp
     tensors: dict[str, Input] = {}
 
     def name_leaf(value: Any, path: structure.Path) -> str | None:
-        spec = _as_input(value)
+        spec = as_input(value)
         if spec is None:
             return None
         if spec.name in tensors:
@@ -223,7 +230,7 @@ def _is_shape(value: Any) -> bool:
     return type(value) in (tuple, list) and len(value) > 0 and all(map(is_size, value))
 
 
-def _as_input(value: Any) -> Input | None:
+def as_input(value: Any) -> Input | None:
     if isinstance(value, np.ndarray):
         value = torch.tensor(value)
     if isinstance(value, torch.Tensor):
@@ -237,10 +244,8 @@ def _typed(name: str, spec: Input, float_dtype: torch.dtype) -> Input:
     spec = copy.copy(spec)
     if spec.dtype is None:
         spec.dtype = float_dtype if spec.example is None else spec.example.dtype
-    spelled = dtype_name(getattr(spec.dtype, "__name__", spec.dtype))
-    spec.dtype = getattr(
-        torch, {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}.get(spelled, spelled), None
-    )
+    spelled = spell_dtype(spec.dtype)
+    spec.dtype = getattr(torch, spelled, None)
     if dtype_name(spec.dtype) not in _INPUT_DTYPES:
         raise InputError(
             f"The input {name!r} has dtype {spelled}, which TensorRT lacks. "
@@ -269,7 +274,7 @@ def _name_axes(tensors: dict[str, Input]) -> dict[str, Range]:
         for axis, sizes in enumerate(zip(spec.min, spec.opt, spec.max)):
             extent = Range(*sizes)
             label = labels.get(axis) or unique(f"{name}_{axis}", reserved)
-            symbol, first = given.setdefault(label, (unique(_identifier(label), {*axes, *tensors}), extent))
+            symbol, first = given.setdefault(label, (unique(identifier(label), {*axes, *tensors}), extent))
             if (first.min, first.max) != (extent.min, extent.max):
                 raise InputError(
                     f"The axis {label!r} is {first.min}..{first.max} in one input and "
@@ -281,7 +286,7 @@ def _name_axes(tensors: dict[str, Input]) -> dict[str, Range]:
     return axes
 
 
-def _identifier(text: str) -> str:
+def identifier(text: str) -> str:
     text = re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
     return f"{text}_" if keyword.iskeyword(text) else text
 
@@ -293,6 +298,12 @@ def unique(name: str, taken: Collection[str]) -> str:
         count += 1
         found = f"{name}_{count}"
     return found
+
+
+def spell_dtype(given: Any) -> str:
+    """torch's name for a dtype that the user gave as torch's, as NumPy's or as text."""
+    name = dtype_name(getattr(given, "__name__", given))
+    return {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}.get(name, name)
 
 
 def dtype_name(dtype: Any) -> str:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
 from . import torch_piece
-from .build import Piece, build_engine
+from .budget import build_engines
+from .build import Piece
 from .capture.guards import Guards
 from .engine import Engine
 from .errors import ConversionWarning
@@ -27,13 +29,15 @@ class Built:
     steps: tuple[Engine | TorchPiece, ...]
     #: The user's dynamic axes, and the sizes from data that engines take.
     axes: dict[str, Range]
-    fallbacks: tuple[Fallback, ...] = ()
+    #: Fields of the report.
+    facts: dict[str, Any]
 
 
 def build_steps(whole: Piece, model: nn.Module, options: Options, guards: Guards) -> Built:
     plan = None if options.fallback is None else partition(whole, model, options, guards)
     if plan is None:
-        return Built((build_engine(whole, options, guards),), guards.axes)
+        fitted = build_engines(whole, [whole], options, guards)
+        return Built(tuple(fitted.engines), guards.axes, fitted.facts)
     # The PyTorch pieces go first: they are quick, and can fail.
     steps: dict[int, Engine | TorchPiece] = {}
     fallbacks = []
@@ -42,11 +46,13 @@ def build_steps(whole: Piece, model: nn.Module, options: Options, guards: Guards
             steps[index] = torch_piece.encode(cut.piece.graph, cut.piece.inputs, cut.piece.outputs)
             kept = [Failure(node, plan.reasons[node]) for node in cut.stage.nodes if plan.reasons[node]]
             fallbacks.append(Fallback(index, Support.of(kept).unsupported))
-    for index, cut in enumerate(plan.cuts):
-        if cut.stage.in_engine:
-            steps[index] = build_engine(cut.piece, options, plan.guards)
+    pieces = {index: cut.piece for index, cut in enumerate(plan.cuts) if cut.stage.in_engine}
+    between = max(cut.reserved for cut in plan.cuts)
+    fitted = build_engines(whole, list(pieces.values()), options, plan.guards, between)
+    steps.update(zip(pieces, fitted.engines))
+    facts = {**fitted.facts, "fallbacks": tuple(fallbacks)}
     _announce(plan)
-    return Built(tuple(steps[index] for index in sorted(steps)), plan.guards.axes, tuple(fallbacks))
+    return Built(tuple(steps[index] for index in sorted(steps)), plan.guards.axes, facts)
 
 
 def _announce(plan: Plan) -> None:

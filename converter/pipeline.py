@@ -13,7 +13,6 @@ from typing import Any
 from torch import fx, nn
 
 from . import _trt, padding, precision, progress, rows, verification
-from .budget import build_engines
 from .build import Piece, bindings, lower_piece
 from .builder import choose_backend, choose_targets
 from .calling import Inputs
@@ -22,7 +21,7 @@ from .capture.copying import private_copy
 from .capture.failures import run_eagerly
 from .comparison import Comparison
 from .engine import Binding
-from .errors import BuildError, InputError
+from .errors import BuildError
 from .execution import Executor
 from .extensions import PADDED_FORMS
 from .fallback import Built, build_steps
@@ -62,7 +61,7 @@ def convert(model: nn.Module, input_shape: Any, options: Options) -> Program:
         captured = _capture(model, input_shape, options)
         check_room(captured.graph, options.verify)
     graph = prepare(captured, options)
-    built, facts = _build(captured, graph, options)
+    built = _build(captured, graph, options)
     program = Program(
         captured.input_bindings(),
         bindings(captured.outputs, val(graph.graph.output_node().args[0]), captured.guards),
@@ -79,11 +78,11 @@ def convert(model: nn.Module, input_shape: Any, options: Options) -> Program:
     if options.verify:
         with _beside(program, captured.model, captured.inputs) as (executor, original):
             checked = verify_conversion(executor, original, graph, captured, options)
-    report = summarize(program, type(captured.model).__name__, _judged_as(options), started)
+    report = summarize(program, type(captured.model).__name__, judged_as(options), started)
     report = dataclasses.replace(
-        report, verification=checked, **summary.summarize(graph, options.tf32), fallbacks=built.fallbacks
+        report, verification=checked, **summary.summarize(graph, options.tf32)
     )
-    return dataclasses.replace(program, report=dataclasses.replace(report, **facts).to_dict())
+    return dataclasses.replace(program, report=dataclasses.replace(report, **built.facts).to_dict())
 
 
 def _capture(model: nn.Module, input_shape: Any, options: Options) -> Capture:
@@ -159,21 +158,14 @@ def summarize(program: Program, model: str, precision: str, started: float) -> R
     )
 
 
-def _judged_as(options: Options) -> str:
+def judged_as(options: Options) -> str:
     return "tf32" if options.tf32 and options.precision == "fp32" else options.precision
 
 
-def _build(captured: Capture, graph: fx.GraphModule, options: Options) -> tuple[Built, dict[str, Any]]:
+def _build(captured: Capture, graph: fx.GraphModule, options: Options) -> Built:
     piece = Piece(graph, list(captured.inputs.tensors), captured.outputs)
     try:
-        if options.memory_budget is None and options.weight_budget is None:
-            return build_steps(piece, captured.model, options, captured.guards), {}
-        if options.fallback is not None and partition(piece, captured.model, options, captured.guards):
-            raise InputError(
-                "A budget cannot yet be met with parts of the model in PyTorch. Drop one of them."
-            )
-        fitted = build_engines(piece, [piece], options, captured.guards)
-        return Built(tuple(fitted.engines), captured.guards.axes), fitted.facts
+        return build_steps(piece, captured.model, options, captured.guards)
     except BuildError:
         # The usual cause is a range that the model itself cannot run, and PyTorch says that better.
         for end in ("min", "max") if captured.inputs.axes else ():

@@ -24,11 +24,11 @@ from converter import (
     verify,
 )
 from converter.cli import main
-from converter.errors import DeviceError, FormatError, InputError
+from converter.errors import ConversionError, DeviceError, FormatError, InputError
 from converter.program import TorchPiece
 from converter.torch_piece import Runner
 from tests.cases.case import Fn
-from tests.cases.opaque import ThreeUnsupported, warp
+from tests.cases.opaque import Bend, ThreeUnsupported, warp
 from tests.support import assert_matches
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*The report lists each PyTorch piece")
@@ -389,6 +389,26 @@ def test_values_are_freed_when_dead():
     m, _ = split(lambda x: count_alive(count_alive(count_alive(warp(x, 1.0))).exp()), (3,), verify=False)
     m.simulate(torch.ones(3))
     assert layout(m) == "PEP" and ALIVE == [1, 1, 1]
+
+
+def test_tensors_between_pieces_count_towards_the_budget():
+    convolutions = [nn.Conv2d(*sizes, 3, padding=1) for sizes in ((2, 64), (64, 2), (2, 64), (64, 2))]
+    model = nn.Sequential(*convolutions[:2], Bend(), *convolutions[2:])
+    m, _ = split(model, (1, 2, 256, 256), memory_budget="32MiB")
+    assert layout(m) == "EPE" and m.report.splits
+    assert m.report.memory.between == 2 * (2 * 256 * 256 * 4)  # what the PyTorch piece reads and writes
+    assert m.report.activation_bytes + m.report.memory.between <= 32 * 2**20
+    with pytest.raises(ConversionError, match="pass between engines and PyTorch"):
+        split(nn.Sequential(model[0], Bend(), model[1]), (1, 2, 256, 256), memory_budget="32MiB")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_lower_precisions(precision):
+    data = [torch.randn(8, 4) for _ in range(4)]
+    model = Layers(lambda x, a, b: b(warp(a(x), 1.0)))
+    m, _ = split(model, (8, 4), precision=precision, calibration=data)
+    assert layout(m) == "EPE"
+    assert_matches(m, model, data[0], tolerance=0.05)
 
 
 def test_the_command_line(capsys):

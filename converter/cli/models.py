@@ -30,6 +30,10 @@ def load(name: str, typed: list[Input], weights: str | None, pretrained: bool) -
     source, _, rest = name.partition(":")
     if pretrained and source not in _LIBRARIES:
         raise InputError("--pretrained is for torchvision: and timm: models. Give others their --weights.")
+    if name.lower().endswith(".onnx"):
+        if weights:
+            raise InputError("An ONNX file holds its own weights, so --weights does not apply.")
+        return name, typed or None
     if name.endswith(".pt2"):
         model, own = _exported(name)
     elif not typed:

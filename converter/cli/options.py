@@ -11,7 +11,7 @@ from ..spec import BACKENDS, PRECISIONS, Options
 
 _MODEL = (
     "torchvision:NAME, timm:NAME, hf:NAME, file.py:factory, package.module:factory, "
-    "or a .pt2 file from torch.export"
+    "a .pt2 file from torch.export, or a .onnx file"
 )
 _INPUT = (
     "[NAME=]SHAPE[:DTYPE], once per input: 1x3x224x224, or 1..8x3x224x224 for a range (MIN..OPT..MAX also "

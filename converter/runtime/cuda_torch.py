@@ -39,6 +39,10 @@ def to_device(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(_DEVICE_TYPE)
 
 
+def on_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == _DEVICE_TYPE
+
+
 def device_of(inputs: Mapping[str, torch.Tensor]) -> torch.device:
     """The GPU that all the inputs are on. With no inputs, the current one."""
     device = None

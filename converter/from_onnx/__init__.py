@@ -1,0 +1,119 @@
+"""ONNX files as models: NVIDIA's parser makes the network, and the rest is as for a PyTorch model."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from typing import Any
+
+from .. import cached_build, pipeline, progress, verification
+from ..builder import choose_backend, choose_targets
+from ..calling import Inputs
+from ..engine import Binding
+from ..errors import InputError
+from ..execution import Executor
+from ..program import Program
+from ..report import Verification
+from ..spec import Options
+from ..support import Support, UnsupportedError
+
+try:
+    import onnx
+except ImportError:
+    raise InputError("Reading an ONNX file needs two packages: pip install 'trt-converter[onnx]'") from None
+
+from . import halves, parsing, reading
+from .reference import Evaluated
+
+#: The other options act on a graph of PyTorch operators.
+_OPTIONS = ("precision", "tf32", "target", "backend", "verify", "cache", "weight_budget")
+
+
+def convert(path: str | os.PathLike[str], input_shape: Any, options: Options) -> Program:
+    started = time.perf_counter()
+    source, inputs, model = _prepare(path, input_shape, options)
+    builder, network, support = parsing.parse(model, source.path, options)
+    if not support.ok:
+        raise UnsupportedError(support)
+    # Before the slow part, as it may refuse the model.
+    reference = Evaluated(source) if options.verify else None
+    given = inputs.bindings()
+    outputs = tuple(
+        Binding(wire.name, wire.dtype, reading.output_shape(declared, wire.shape, inputs))
+        for wire, declared in zip(network.outputs, model.graph.output)
+    )
+    _check_ends(network, given, model)
+    ends = [inputs.shapes(inputs.sizes(end)) for end in ("min", "opt", "max")]
+    profile: Any = {name: [end[name] for end in ends] for name, spec in inputs.tensors.items() if spec.axes}
+    if options.weight_budget is not None:
+        builder.config.set_flag(builder.backend.trt.BuilderFlag.WEIGHT_STREAMING)
+    engine = cached_build.build(builder, network, given, outputs, profile)
+    engine = dataclasses.replace(engine, network=network, weight_budget=options.weight_budget)
+    program = Program(given, outputs, (engine,), inputs.axes, calling=dataclasses.asdict(inputs.calling))
+    precision = pipeline.judged_as(dataclasses.replace(options, precision=halves.coarsest(model)))
+    checked = reference and _verify(program, reference, inputs, precision)
+    report = pipeline.summarize(program, source.path.name, precision, started)
+    report = dataclasses.replace(report, verification=checked, weight_budget=options.weight_budget)
+    return dataclasses.replace(program, report=report.to_dict())
+
+
+def check(path: str | os.PathLike[str], input_shape: Any, options: Options) -> Support:
+    source, _, model = _prepare(path, input_shape, options)
+    return parsing.parse(model, source.path, options)[2]
+
+
+def verify(program: Program, path: str | os.PathLike[str], input_shape: Any, precision: str) -> Verification:
+    source = reading.read(path)
+    ours, theirs = [b.name for b in program.outputs], [value.name for value in source.model.graph.output]
+    if ours != theirs:
+        raise InputError(f"The engine's outputs are {ours}, but those of {source.path} are {theirs}.")
+    return _verify(program, Evaluated(source), reading.read_inputs(source, input_shape), precision)
+
+
+def _verify(program: Program, reference: Evaluated, inputs: Inputs, precision: str) -> Verification:
+    executor = Executor(program)
+    try:
+        return verification.verify(executor, reference, inputs, precision)
+    finally:
+        executor.close()
+
+
+def _prepare(path: Any, input_shape: Any, options: Options) -> tuple[reading.Source, Inputs, onnx.ModelProto]:
+    """The file, its inputs, and the model for the parser: at those shapes and in that precision."""
+    plain = Options()
+    for name in [field.name for field in dataclasses.fields(options) if field.name not in _OPTIONS]:
+        if getattr(options, name) is not getattr(plain, name):
+            raise InputError(
+                f"{name}= does not apply to an ONNX file, as it works on PyTorch's operators. "
+                "Leave it out, or convert the PyTorch model that the file came from."
+            )
+    if options.precision not in ("auto", "fp32", *halves.TYPES):
+        raise InputError(
+            f"precision={options.precision!r} does not apply to an ONNX file. Use 'fp16' or 'bf16', or "
+            "quantize the file first: its QuantizeLinear and DequantizeLinear nodes are converted."
+        )
+    choose_targets(options, choose_backend(options))
+    with progress.step("Reading"):
+        source = reading.read(path)
+        inputs = reading.read_inputs(source, input_shape)
+        model = reading.at_shapes(source, inputs)
+        if options.precision not in ("auto", own := halves.coarsest(model)) and own != "fp32":
+            raise InputError(
+                f"{source.path.name} is already in {own}, so precision={options.precision!r} cannot apply. "
+                "Leave it out, or export the model in fp32."
+            )
+        if options.precision in halves.TYPES and own == "fp32":
+            halves.lower(model, source.path.parent, options.precision)
+    return source, inputs, model
+
+
+def _check_ends(network: Any, given: tuple[Binding, ...], model: onnx.ModelProto) -> None:
+    """The parser renames an input that is also an output, which the runtime could then not bind."""
+    expected = [binding.name for binding in given], [value.name for value in model.graph.output]
+    found = [wire.name for wire in network.inputs], [wire.name for wire in network.outputs]
+    if found != expected:
+        raise InputError(
+            f"The file's inputs and outputs are {expected}, but TensorRT's parser made {found} of them. "
+            "Give each output a name of its own, with an Identity node."
+        )

@@ -1,0 +1,204 @@
+"""Opens an ONNX file, and reads `input_shape` against the inputs that it declares."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from google.protobuf.message import DecodeError
+
+from .. import calling
+from .._trt import DTYPES
+from ..calling import Inputs, dtype_name, unique
+from ..errors import FormatError, InputError
+from ..sizes import Size
+from ..spec import Input
+from ..structure import describe
+from . import graphs
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    #: External weights stay in their files, so that a model can be larger than protobuf's 2 GiB.
+    model: onnx.ModelProto
+
+
+def read(given: str | os.PathLike[str]) -> Source:
+    path = Path(given).expanduser().absolute()
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {given}: {error.strerror}. The model must be a torch.nn.Module or an ONNX file."
+        ) from None
+    if data.startswith(b"version https://git-lfs"):
+        raise FormatError(f"{given} is a Git LFS pointer. Run: git lfs pull")
+    if data.startswith((b"PK", b"\x80")):
+        raise InputError(
+            f"{given} is a PyTorch checkpoint or an archive, not an ONNX file. "
+            "Create the model, load its weights, and pass the model itself."
+        )
+    damaged = f"{given} is damaged, truncated or not an ONNX file (%s). Copy or export it again."
+    try:
+        model = onnx.load_model_from_string(data)
+    except DecodeError:
+        raise FormatError(damaged.replace("%s", "it cannot be decoded")) from None
+    if not (model.graph.output and model.opset_import):
+        raise FormatError(damaged.replace("%s", "it has no graph, outputs or operator set"))
+    for tensor in _tensors(model):
+        _check_weights(tensor, path)
+    if missing := _sort(model.graph):
+        raise FormatError(damaged.replace("%s", f"nothing computes {missing!r}"))
+    return Source(path, model)
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    for node in graphs.all_nodes(model):
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        yield from (tensor for graph in graphs.subgraphs(node) for tensor in graph.initializer)
+
+
+def _check_weights(tensor: onnx.TensorProto, path: Path) -> None:
+    """The parser reads as many bytes as a tensor's shape says, wherever the file says they are."""
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        try:
+            onnx.checker.check_tensor(tensor)
+            onnx.numpy_helper.to_array(tensor)
+        except (onnx.checker.ValidationError, ValueError, TypeError, KeyError) as error:
+            raise FormatError(
+                f"{path} is damaged: its weight {tensor.name!r} cannot be read ({error}). Export it again."
+            ) from None
+        return
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = Path(entries.get("location", ""))
+    where = f"{path.name} keeps its weights in {location}"
+    if location.is_absolute() or ".." in location.parts:
+        raise FormatError(f"{where}, which is outside its folder. Export it with the weights beside it.")
+    if not (file := path.parent / location).is_file():
+        raise FormatError(f"{where}, which is missing from {path.parent}. Copy that file there too.")
+    numbers = [entries.get(key, "0") for key in ("offset", "length")]
+    if not all(map(str.isdecimal, numbers)) or sum(map(int, numbers)) > file.stat().st_size:
+        raise FormatError(f"{where}, which is truncated or from another model. Copy that file again.")
+
+
+def _sort(graph: onnx.GraphProto) -> str | None:
+    """Put the nodes in the order that they run, which some tools do not. Gives a name that nothing makes."""
+    known = {"", *(value.name for value in (*graph.input, *graph.initializer))}
+    known |= {sparse.values.name for sparse in graph.sparse_initializer}
+    made = {name for node in graph.node for name in node.output}
+    waiting, ordered = list(graph.node), []
+    while waiting:
+        later = []
+        for node in waiting:
+            if {*node.input, *(graphs.reads(node) & made)} <= known:
+                known.update(node.output)
+                ordered.append(node)
+            else:
+                later.append(node)
+        if len(later) == len(waiting):
+            return min(graphs.reads(later[0]) - known)
+        waiting = later
+    graphs.set_nodes(graph, ordered)
+    return next((value.name for value in graph.output if value.name not in known), None)
+
+
+def read_inputs(source: Source, input_shape: Any) -> Inputs:
+    """Inputs that `input_shape` leaves out, or all if it is None, have the shapes in the file."""
+    declared = {value.name: value for value in graphs.real_inputs(source.model.graph)}
+    args, kwargs = ((), {}) if input_shape is None else calling.split_arguments(input_shape)
+    specs = [(name, calling.as_input(value)) for name, value in (*((None, a) for a in args), *kwargs.items())]
+    given = {name or spec.name: spec for name, spec in specs if spec and (name or spec.name)}
+    unnamed = [spec for name, spec in specs if spec and not (name or spec.name)]
+    given |= zip([name for name in declared if name not in given], unnamed)
+    if len(given) < len(specs) or given.keys() - declared:
+        raise InputError(
+            f"input_shape does not fit the inputs of {source.path.name}, which are "
+            f"{', '.join(map(_spelled, declared.values()))}. Give a shape, a tensor or an Input for each, "
+            "in that order or in a dict by name."
+        )
+    parameters: dict[str, Input] = {}
+    for name, value in declared.items():
+        parameters[unique(calling.identifier(name), parameters)] = _input(value, given.get(name))
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in parameters])
+    inputs = calling.bind(signature, list(parameters.values()), torch.float32)
+    names = tuple(value.name for value in source.model.graph.output)
+    inputs.calling.result = describe(names if names[1:] else names[0], lambda v, _: v if v in names else None)
+    return inputs
+
+
+def _dims(value: onnx.ValueInfoProto) -> list[Size]:
+    """A dynamic size is its name, or "?"."""
+    return [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in value.type.tensor_type.shape.dim]
+
+
+def _spelled(value: onnx.ValueInfoProto) -> str:
+    return f"{value.name!r} ({', '.join(map(str, _dims(value)))})"
+
+
+def _input(value: onnx.ValueInfoProto, given: Input | None) -> Input:
+    tensor, dims = value.type.tensor_type, _dims(value)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if tensor.elem_type else "no tensor"
+    if dtype not in DTYPES:
+        raise InputError(
+            f"The input {value.name!r} is {dtype}, which TensorRT lacks. Export the model with another dtype."
+        )
+    if given is None and (not tensor.HasField("shape") or any(isinstance(size, str) for size in dims)):
+        low, high = (tuple(size if isinstance(size, int) else n for size in dims) for n in (1, 8))
+        raise InputError(
+            f"The input {_spelled(value)} has a dynamic shape, so give input_shape (or --input): "
+            f"one shape, or a range such as Input(min={low}, max={high})."
+        )
+    spec = copy.copy(given or Input(dims))  # type: ignore[arg-type]
+    fits = len(dims) == len(spec.opt) and all(
+        isinstance(size, str) or size == low == high for size, low, high in zip(dims, spec.min, spec.max)
+    )
+    if tensor.HasField("shape") and not fits:
+        raise InputError(
+            f"The file declares the input {_spelled(value)}, which {spec} does not fit. "
+            "To let a fixed axis vary, export the model again with that axis dynamic."
+        )
+    asked = spec.dtype if spec.dtype is not None else getattr(spec.example, "dtype", dtype)
+    if calling.spell_dtype(asked) != dtype:
+        raise InputError(f"The file declares the input {value.name!r} as {dtype}, not {dtype_name(asked)}.")
+    spec.name, spec.dtype = value.name, dtype
+    # Files often reuse a name for two axes of one input, such as "size", without meaning them to be equal.
+    named = {i: size for i, size in enumerate(dims) if isinstance(size, str) and dims.count(size) == 1}
+    spec.axes = {i: size for i, size in named.items() if size != "?"} | spec.axes
+    return spec
+
+
+def at_shapes(source: Source, inputs: Inputs) -> onnx.ModelProto:
+    """A copy whose inputs have these sizes and axis names, with a name for each node."""
+    model = graphs.copied(source.model)
+    for value in graphs.real_inputs(model.graph):
+        spec, dims = inputs.tensors[value.name], value.type.tensor_type.shape.dim
+        value.type.tensor_type.shape.SetInParent()
+        del dims[:]
+        for axis, size in enumerate(spec.opt):
+            dims.add(dim_param=spec.axes[axis]) if axis in spec.axes else dims.add(dim_value=size)
+    # Shapes in the file are often left over from the sizes that it was exported at.
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for value in (*model.graph.value_info, *model.graph.output):
+        if value.type.HasField("tensor_type") and value.name not in weights:
+            value.type.tensor_type.ClearField("shape")
+    taken: set[str] = set()
+    for node in graphs.all_nodes(model):
+        node.name = unique(node.name or f"{node.op_type}_{len(taken)}", taken)
+        taken.add(node.name)
+    return graphs.with_types(model)
+
+
+def output_shape(value: onnx.ValueInfoProto, parsed: Sequence[int], inputs: Inputs) -> tuple[Size, ...]:
+    """TensorRT's shape, with the axis' name for a dynamic size where ONNX infers one."""
+    names = dict(enumerate(size if size in inputs.axes else "?" for size in _dims(value)))
+    return tuple(size if size >= 0 else names.get(axis, "?") for axis, size in enumerate(parsed))
