@@ -88,12 +88,14 @@ class Sample:
 
     def input_shape(self, dynamic: int | None) -> list[Any]:
         """A dynamic axis is traced at another length than the sample's, which shows any that is baked in."""
-        if dynamic is None or not self.tensors or not self.tensors[0].ndim:
+        if dynamic is None or not (
+            self.tensors and self.tensors[0].ndim and all(t.numel() for t in self.tensors)
+        ):
             return [*map(_fresh, self.tensors)]
         length = self.tensors[0].shape[dynamic % self.tensors[0].ndim]
 
         def described(x: torch.Tensor) -> Any:
-            if not length or length not in x.shape:
+            if length not in x.shape:
                 return _fresh(x)
             longer = [size + 6 * (size == length) for size in x.shape]
             axes = {axis: f"n{self.index}" for axis, size in enumerate(x.shape) if size == length}

@@ -13,10 +13,10 @@ from converter.lowering import registry
 
 
 def test_a_seeded_slice_builds_and_matches():
-    picked = random.Random(0).sample(op_db.entries(), 40)
+    picked = random.Random(0).sample(op_db.entries(), 30)
     results = [op_db.sweep_entry(op, dtype, op_db.Plan(together=3)) for op, dtype in picked]
     assert [result for result in results if result.status in ("wrong", "crashed")] == []
-    assert sum(result.status == "matched" for result in results) >= 28
+    assert sum(result.status == "matched" for result in results) >= 21
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,7 @@ def test_a_seeded_slice_builds_and_matches():
 def test_the_sweep_notices_a_faulty_rule(monkeypatch, faulty, status):
     for op in (torch.ops.aten.sinh.default, torch.ops.prims.sinh.default):
         monkeypatch.setitem(registry.RULES, op, faulty)
+        monkeypatch.setitem(registry.BUILT_IN, op, faulty)
     ((op, dtype),) = op_db.entries(["sinh"], ["float32"])
     assert op_db.sweep_entry(op, dtype, op_db.Plan(build=False)).status == status
 

@@ -1,4 +1,4 @@
-"""Small pieces of floating-point care that several families of rules share."""
+"""Small numerical tools that several families of rules share."""
 
 from __future__ import annotations
 
@@ -75,3 +75,15 @@ def fitted(
         return twice * newer * 0.5 + (first - older)
 
     return evaluate
+
+
+def repeat(count: Tensor | int, step: Callable[..., Sequence[Tensor]], *starts: Tensor) -> list[Tensor]:
+    """Replace the tensors by `step` of them `count` times, as a loop. Their shapes and types must stay."""
+    net = current()
+    loop = net.layer("loop")
+    loop.add_trip_limit(net.constant(count, torch.int32).trt, net.trt.TripLimit.COUNT)
+    carried = [loop.add_recurrence(start.trt) for start in starts]
+    values = [net.output(layer, start.shape) for layer, start in zip(carried, starts)]
+    for layer, value in zip(carried, step(*values)):
+        layer.set_input(1, value.trt)
+    return [net.output(loop.add_loop_output(v.trt, net.trt.LoopOutput.LAST_VALUE), v.shape) for v in values]

@@ -68,6 +68,12 @@ def test_integer_powers_are_exact(dtype):
     agrees(lambda x, n: (x**n, x**0, x**1, x**2, x**17, 2**n, x**0.5, 1.5**n), base, exponent)
 
 
+def test_common_divisors_and_multiples():
+    fibonacci = torch.tensor([4660046610375530309, 7540113804746346429])
+    agrees(torch.gcd, *pairs(torch.cat([integers(torch.int64), fibonacci])))
+    agrees(torch.lcm, *pairs(torch.arange(-6, 13, dtype=torch.int32)))
+
+
 def test_powers_by_a_number():
     agrees(lambda x: [x**n for n in (0, 1, 2, 3, 4, 5, 0.5, -0.5, -1, -2, -3, 1.7)] + [2**x], FLOATS)
 

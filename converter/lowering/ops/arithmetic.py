@@ -7,9 +7,9 @@ import math
 
 import torch
 
-from ..layers import elementwise, floating, full, result_type, unary, where
+from ..layers import broadcast_shape, elementwise, floating, full, result_type, unary, where
 from ..network import current
-from ..numerics import is_negative, is_number, isinf, isnan, operands, widened
+from ..numerics import is_negative, is_number, isinf, isnan, operands, repeat, widened
 from ..registry import rule
 from ..tensor import Scalar, Tensor
 
@@ -118,6 +118,17 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
     spread = x * 0.5 + small
     high = (spread - (spread - small)) * 2.0**13
     return high, x - high
+
+
+@rule(aten.gcd.default, prims.gcd)
+def gcd(x: Tensor, y: Tensor) -> Tensor:
+    def euclid(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return where(b == 0, a, b), fmod(a, where(b == 0, 1, b))
+
+    dtype, shape = result_type(x, y), broadcast_shape(x.shape, y.shape)
+    starts = (abs(t.to(torch.int64)).expand(shape) for t in operands(x, y))
+    # Neighbouring Fibonacci numbers take longest: 1.44 steps for each bit.
+    return repeat(3 * torch.iinfo(dtype).bits // 2 + 1, euclid, *starts)[0].to(dtype)
 
 
 @rule(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar, prims.pow)

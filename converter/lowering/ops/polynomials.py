@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..layers import broadcast_shape, floating, full, reduce, result_type, where
-from ..numerics import is_number, operands
+from ..layers import broadcast_shape, elementwise, floating, full, reduce, result_type, where
+from ..numerics import is_number, operands, repeat
 from ..registry import rule
 from ..tensor import Scalar, Tensor
 
@@ -43,18 +43,13 @@ def _evaluate(family: str, shifted: bool, at: Tensor | Scalar, degree: Tensor | 
         for k in range(1, int(degree)):
             p, q = q, step(x, k, p, q)
         return q.to(dtype)
-    net, loop = x.net, x.net.layer("loop")
     n = where(abs(n) < 2.0**31, n, -1).to(torch.int32)
-    loop.add_trip_limit(
-        where(reduce("MAX", n, None) > 1, reduce("MAX", n, None), 1).trt, net.trt.TripLimit.COUNT
-    )
-    starts = (net.constant(1, torch.int32), p, q)
-    carried = [loop.add_recurrence(start.trt) for start in starts]
-    count, older, newer = (net.output(layer, start.shape) for layer, start in zip(carried, starts))
-    following = where(count < n, step(x, count.to(x.dtype), older, newer), newer)
-    for layer, value in zip(carried, (count + 1, newer, following)):
-        layer.set_input(1, value.trt)
-    last = net.output(loop.add_loop_output(newer.trt, net.trt.LoopOutput.LAST_VALUE), x.shape)
+
+    def advance(k: Tensor, p: Tensor, q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return k + 1, q, where(k < n, step(x, k.to(x.dtype), p, q), q)
+
+    count = elementwise("MAX", reduce("MAX", n, None), 1)
+    last = repeat(count, advance, x.net.constant(1, torch.int32), p, q)[2]
     return where(n < 0, 0, where(n == 0, 1, last)).to(dtype)
 
 
