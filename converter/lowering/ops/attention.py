@@ -88,6 +88,20 @@ def _fuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
         and heads[0] % heads[1] == 0
         and widths[0] == widths[2]
         and not (_just_scaled(q) or _just_scaled(k))
+        and not _maybe_widened(q)
+    )
+
+
+def _maybe_widened(x: Tensor) -> bool:
+    """Whether `x` is float32 in a network that casts from half precision.
+
+    TensorRT-RTX 1.7 crashes on an attention layer that reads such a cast. It fuses none in float32 anyway.
+    """
+    network, trt = x.net.raw, x.net.trt
+    return x.dtype == torch.float32 and any(
+        trt.ILayer.type.__get__(layer) == trt.LayerType.CAST
+        and layer.get_input(0).dtype in (trt.float16, trt.bfloat16)
+        for layer in map(network.get_layer, range(network.num_layers))
     )
 
 

@@ -16,14 +16,14 @@ aten = torch.ops.aten
 _STORAGE = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
-def _scale(x: Tensor, scale: torch.Tensor, dtype: torch.dtype) -> tuple[Tensor, torch.dtype]:
-    """The scale, unrounded, and the float dtype that its layers can have, which is `dtype` where possible."""
-    scale = scale.float()
-    if torch.equal(scale.to(dtype).float(), scale):
-        return x.net.constant(scale, dtype), dtype
-    # Standard TensorRT 10 wants a scale of the tensor's own type.
-    mixes = x.net.backend.name == "rtx" or int(x.net.backend.version.partition(".")[0]) >= 11
-    return x.net.constant(scale), dtype if mixes else torch.float32
+def _scale(x: Tensor, scale: torch.Tensor, dtype: torch.dtype, format: str) -> tuple[Tensor, torch.dtype]:
+    """The scale, unrounded, and the float dtype of its layers, which is `dtype` where possible."""
+    scale, backend = scale.float(), x.net.backend
+    # The two factors of a product need scales of one type, so all are fp32 where TensorRT allows that.
+    if format != "int4" and (backend.name == "rtx" or int(backend.version.partition(".")[0]) >= 11):
+        return x.net.constant(scale), dtype
+    dtype = dtype if torch.equal(scale.to(dtype).float(), scale) else torch.float32
+    return x.net.constant(scale, dtype), dtype
 
 
 @rule(FAKE_QUANTIZE)
@@ -34,7 +34,7 @@ def fake_quantize(x: Tensor, scale: float, low: int, high: int, format: str) -> 
     if format == "int8" and (low < -128 or high > 127):
         steps = unary("ROUND", x.to(torch.float32) / scale)
         return (activation("CLIP", steps, alpha=low, beta=high) * scale).to(x.dtype)
-    step, dtype = _scale(x, torch.tensor(scale), x.dtype)
+    step, dtype = _scale(x, torch.tensor(scale), x.dtype, format)
     y = x.with_rank(max(x.ndim, 1)).to(dtype)
     if format == "int8" and (low, high) != (-128, 127):
         y = activation("CLIP", y, alpha=low * scale, beta=high * scale)
@@ -48,7 +48,8 @@ def dequantize(codes: Tensor, scale: Tensor, axis: int, format: str, dtype: torc
     if codes.value is None or scale.value is None:
         raise Unsupported("its weights must be constants")
     stored = codes.trt if format != "int4" else _packed(codes, codes.value)
-    step, result = _scale(codes, scale.value.reshape(()) if scale.shape == (1,) else scale.value, dtype)
+    steps = scale.value.reshape(()) if scale.shape == (1,) else scale.value
+    step, result = _scale(codes, steps, dtype, format)
     return net.output(net.layer("dequantize", stored, step, result, axis=axis), codes.shape).to(dtype)
 
 

@@ -35,8 +35,9 @@ def by_kind(graph: fx.Graph, dtype: torch.dtype, growing: Collection[fx.Node] = 
             reason, is_wide = _own_reason(node, dtype)
             if node in growing:
                 reason, is_wide = "may overflow at the largest shape", True
-            if not is_wide and (inherited := _inherited(node, wide)):
-                reason, is_wide = reason or inherited[0], inherited[1]
+            if reason == _EPSILON or not is_wide:
+                inherited, stays_wide = _inherited(node, wide)
+                reason, is_wide = inherited or reason, is_wide or stays_wide
             if reason:
                 kept[node] = reason
             if is_wide and floats(val(node)):
@@ -56,7 +57,8 @@ def _own_reason(node: fx.Node, dtype: torch.dtype) -> tuple[str, bool]:
     if op in families.STATISTICS:
         return _STATISTICS, True
     if op in families.GROWING or (op == "mul" and node.args[0] is node.args[1]):
-        return "exponential or power", True
+        summed = all(name(user) in families.SUMS for user in node.users) and "exp" not in op
+        return _STATISTICS if summed else "exponential or power", True
     if op in families.BOUNDED:
         return "exponential or logarithm", False
     if op in families.ACCUMULATIONS or (op in families.SUMS and _terms(node) >= LONG):
@@ -86,13 +88,13 @@ def _numbers(node: fx.Node) -> list[float]:
     return found
 
 
-def _inherited(node: fx.Node, wide: dict[fx.Node, str]) -> tuple[str, bool] | None:
+def _inherited(node: fx.Node, wide: dict[fx.Node, str]) -> tuple[str, bool]:
     reasons = [wide[source] for source in node.all_input_nodes if source in wide]
     if MASK in reasons:
         return MASK, moves(node) or name(node) in families.FILLS
     # Matrix products are most of the work, and only a range that was seen takes them out of half precision.
     if not reasons or is_matrix(node):
-        return None
+        return "", False
     # A statistic stays wide until it is applied to something that is not one.
     operands = [n for n in node.all_input_nodes if floats(val(n)) and not is_constant(n)]
     ratio = name(node) == "div" and len(operands) == 2
