@@ -29,11 +29,17 @@ class Piece:
     graph: fx.GraphModule
     inputs: Sequence[str]
     outputs: Sequence[str]
+    #: Run layers one after another. Side by side, tiles would all be in memory at once.
+    serial: bool = False
 
 
 def lower_piece(piece: Piece, options: Options, guards: Guards) -> tuple[Builder, list[Failure]]:
     """A builder that holds the piece's network, and the nodes that could not be lowered."""
     builder = Builder(options)
+    if piece.serial:
+        builder.config.max_aux_streams = 0
+    if options.weight_budget is not None:
+        builder.config.set_flag(builder.backend.trt.BuilderFlag.WEIGHT_STREAMING)
     net = Network(builder, fake_mode(piece.graph.graph))
     return builder, lower(piece.graph, net, piece.inputs, piece.outputs, guards)
 

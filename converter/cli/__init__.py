@@ -15,6 +15,7 @@ from ..errors import ConversionError, ConversionWarning
 _COMMANDS = (
     "convert",
     "compare",
+    "memory",
     "inspect",
     "export_triton",
 )

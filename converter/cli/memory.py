@@ -1,0 +1,103 @@
+"""`to-trt memory`: activation memory along the network, before splitting and after."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import io
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from .. import text
+from ..errors import InputError
+from ..report import Memory, Report, Step
+from . import options
+
+_ROWS, _WIDTH = 40, 50
+_FORMATS = ("png", "svg", "pdf")
+_NO_LIMIT = 2**62
+
+
+def register(subparsers: Any) -> None:
+    summary = "draw activation memory along the network, before and after splitting for --memory-budget"
+    parser = subparsers.add_parser("memory", help=summary, description=f"Build the engine, and {summary}.")
+    options.add_model(parser)
+    options.add_options(parser)
+    parser.add_argument("--plot", metavar="FILE", help="also draw it in a .png, .svg or .pdf file")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    given = {"memory_budget": _NO_LIMIT, **options.read_options(args), "verify": False}
+    path = args.plot and _plot_path(args.plot)
+    with contextlib.redirect_stdout(sys.stderr):
+        model, input_shape = options.read_model(args)
+
+        from ..api import to_trt
+
+        report = to_trt(model, input_shape, **given).report
+    assert report.memory is not None
+    print(chart(report, report.memory))
+    if path:
+        _plot(report.memory, path)
+    return 0
+
+
+def chart(report: Report, memory: Memory) -> str:
+    """A bar for each layer, or in a long network for the highest of each few."""
+    each = math.ceil(len(memory.steps) / _ROWS) or 1
+    groups = [memory.steps[i : i + each] for i in range(0, len(memory.steps), each)]
+    steps = [
+        Step(
+            max(group, key=lambda s: s.before).layer,
+            max(s.before for s in group),
+            max(s.after for s in group),
+        )
+        for group in groups
+    ]
+    scale = _WIDTH / max([1, *(max(step.before, step.after) for step in steps)])
+    rows = [["layer", "before", "after", "# in use    . saved"]]
+    for step in steps:
+        bar = ("#" * math.ceil(step.after * scale)).ljust(math.ceil(step.before * scale), ".")
+        rows.append([step.layer, text.memory(step.before), text.memory(step.after), bar])
+    built = f"The bars are estimates. The builder reports {text.memory(memory.before)}"
+    if report.splits:
+        built += f" before and {text.memory(memory.after)} after, for {report.extra_flops:.1%} more FLOPs"
+    return "\n".join([*text.table(rows), "", f"{built}.", *map(str, report.splits)])
+
+
+def _plot_path(given: str) -> Path:
+    path = Path(given).expanduser()
+    if path.suffix[1:].lower() not in _FORMATS or not path.parent.is_dir() or path.is_dir():
+        raise InputError(f"Cannot draw to {given}. Name a .png, .svg or .pdf file in a folder that exists.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InputError("--plot needs Matplotlib. Run: pip install matplotlib")
+    return path
+
+
+def _plot(memory: Memory, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for which in ("before", "after"):
+        sizes = [getattr(step, which) / 2**20 for step in memory.steps]
+        axes.stairs(
+            sizes, fill=True, alpha=0.6, label=f"{which}: {text.memory(getattr(memory, which))} built"
+        )
+    if memory.budget != _NO_LIMIT:
+        axes.axhline(memory.budget / 2**20, color="black", linestyle="--", label="budget")
+    ticks = range(0, len(memory.steps), math.ceil(len(memory.steps) / _ROWS) or 1)
+    names = [memory.steps[i].layer for i in ticks]
+    axes.set_xticks([i + 0.5 for i in ticks], names, rotation=90, fontsize="small", parse_math=False)
+    axes.set_ylabel("estimated activation memory, MiB")
+    axes.legend()
+    drawn = io.BytesIO()
+    figure.savefig(drawn, format=path.suffix[1:].lower())
+    try:
+        path.write_bytes(drawn.getvalue())
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None

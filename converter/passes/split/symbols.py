@@ -1,0 +1,56 @@
+"""Nodes for dynamic sizes, computed from the shapes of the inputs alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from ...graph import Origin, val
+
+
+class Symbols:
+    """Asking a tensor for its size would keep that tensor whole, so every size is derived anew."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.tracer = fx.proxy.GraphAppendingTracer(graph)
+        self.made: dict[Any, Any] = {}
+        self.homes = {
+            size.node.expr: (node, axis)
+            for node in reversed(graph.find_nodes(op="placeholder"))
+            for axis, size in enumerate(getattr(val(node), "shape", ()))
+            if isinstance(size, torch.SymInt) and size.node.has_hint()
+        }
+
+    def knows(self, size: Any) -> bool:
+        return not isinstance(size, torch.SymInt) or size.node.expr.free_symbols <= self.homes.keys()
+
+    def knows_all(self, node: fx.Node) -> bool:
+        """Whether every size of a node's arguments and result follows from the inputs' shapes."""
+        return all(
+            self.knows(size) for x in (node, *node.all_input_nodes) for size in getattr(val(x), "shape", ())
+        )
+
+    def __call__(self, size: Any) -> Any:
+        """An integer, or a node at or before the graph's insertion point."""
+        if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+            return int(size)
+        expression = size.node.expr
+        if expression not in self.made:
+            start = self.graph.call_function(int)
+            for symbol in sorted(expression.free_symbols - self.made.keys(), key=str):
+                node = self.graph.call_function(torch.ops.aten.sym_size.int, self.homes[symbol])
+                node.meta = {"origin": Origin(), "val": val(node.args[0]).shape[node.args[1]]}
+                self.made[symbol] = fx.Proxy(node, self.tracer)
+            self.made[expression] = sympy_interp(PythonReferenceAnalysis, self.made, expression)
+            node = start.next
+            while node.op == "call_function" and node is not self.made[expression].node.next:
+                if "val" not in node.meta:
+                    node.meta = {"origin": Origin(), "val": node.target(*val(node.args))}
+                node = node.next
+            self.graph.erase_node(start)
+        return self.made[expression].node
