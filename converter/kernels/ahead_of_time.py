@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import types
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +53,7 @@ def define(plugins: Any, backend: Backend, kernel: Any, call: Call, target: str)
         sizes = [plugins.SymInt32(shape_expr(plugins, size, inputs)) for size in compiled.sizes]
         return compiled.name, compiled.ptx, settings, plugins.SymIntExprs.from_tuple(sizes)
 
-    result = tuple[str, str, plugins.KernelLaunchParams, plugins.SymExprs]  # type: ignore[name-defined]
+    result = types.GenericAlias(tuple, (str, str, plugins.KernelLaunchParams, plugins.SymExprs))
     plugins.aot_impl(name)(signed(launch, call.record, plugins.TensorDesc, ["outputs", "tactic"], result))
     return definition
 

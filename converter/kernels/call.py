@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import json
 import operator
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -154,7 +155,7 @@ def declare(plugins: Any, backend: Backend, record: dict[str, Any], *identity: A
         )
 
     if not hasattr(getattr(plugins.op, NAMESPACE, None), name):
-        result = tuple[(plugins.TensorDesc,) * len(record["outputs"])]  # type: ignore[misc]
+        result = types.GenericAlias(tuple, (plugins.TensorDesc,) * len(record["outputs"]))
         plugins.register(f"{NAMESPACE}::{name}")(signed(outputs, record, plugins.TensorDesc, [], result))
     return f"{NAMESPACE}::{name}", getattr(getattr(plugins.op, NAMESPACE), name)
 

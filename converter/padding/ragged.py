@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -47,12 +48,19 @@ def require(condition: Any) -> None:
         raise Unpaddable
 
 
+def takes_all(given: dict[str, Any]) -> bool:
+    """Whether these are the arguments of the slice `[:]`."""
+    return not given["start"] and given["end"] in (None, sys.maxsize) and given["step"] == 1
+
+
 def rows_read(node: fx.Node) -> int | None:
     """How many of its first rows the model reads, where it ends in `[:k]` on every path."""
-    limits = []
+    limits: list[Any] = []
     for user in node.users:
         given = arguments(user) if user.target is aten.slice.Tensor else {}
-        if given.get("dim") == 0 and isinstance(given["end"], int) and given["end"] >= 0:
+        if given and takes_all(given):
+            limits.append(rows_read(user))
+        elif given.get("dim") == 0 and isinstance(given["end"], int) and given["end"] >= 0:
             limits.append(given["end"])
         elif user.target is aten.index.Tensor and user.args[0] is not node and list(user.args[1]) == [node]:
             limits.append(rows_read(user))

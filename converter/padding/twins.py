@@ -34,6 +34,7 @@ from .ragged import (
     rows_read,
     set_positions,
     sort_real,
+    takes_all,
     unravel,
     varies,
 )
@@ -150,7 +151,7 @@ class Padder:
             return None
         require(not given["start"] and given["step"] == 1)
         source = self.padded[x]
-        if end is None:
+        if takes_all(given):
             return source
         require(isinstance(end, int) and end >= 0)
         count = self.once((source.count, end), lambda: self.apply(node, torch.clamp_max, source.count, end))
@@ -239,9 +240,9 @@ class Padder:
             ]
             require(str(before[0]) == str(before[1]) and node.target is not aten.squeeze.default)
         elif name in ("slice_scatter", "select_scatter"):
-            require(
-                node.args[0] in tensors and arguments(node)["dim"] % val(node).ndim != padded_axis(val(node))
-            )
+            given = arguments(node)
+            across = given["dim"] % val(node).ndim != padded_axis(val(node))
+            require(node.args[0] in tensors and (across or (name == "slice_scatter" and takes_all(given))))
         elif name == "gather":
             require(
                 node.args[2] in tensors

@@ -200,6 +200,15 @@ def test_a_use_that_padding_would_change_is_refused(use):
         to_trt(model.eval(), list(detections(10)[:2]))
 
 
+def test_fallback_takes_what_padding_cannot():
+    with pytest.warns(converter.ConversionWarning, match="batched_nms will run in PyTorch"):
+        converts(lambda b, s, c: b[batched_nms(b * 2, s, c, 0.3)].mean(0), *detections(20), fallback=True)
+
+
+def test_no_boxes_at_all():
+    converts(lambda b, s, c: (b[nms(b, s, 0.3)], batched_nms(b, s, c, 0.3)), *detections(0))
+
+
 def test_a_mask_alone_is_not_padded():
     assert not check(Fn(lambda x: x[x > 0]).eval(), (5,)).ok
 
