@@ -63,11 +63,11 @@ def _sweep(
 ) -> list[Tensor]:
     """One layer in one direction: its output at every step along `axis`, then its last states."""
     net, kinds = x.net, x.net.trt.LoopOutput
-    # The input's share needs no state, so it is one large product before the loop.
-    shares = linear(x, weights.input, weights.input_bias)
     loop, length = net.raw.add_loop(), net.constant(x.shape[axis], torch.int32)
     loop.add_trip_limit(length.trt, net.trt.TripLimit.COUNT)
-    share = net.output(loop.add_iterator(shares.trt, axis, reverse), (x.shape[1 - axis], shares.shape[2]))
+    item = net.output(loop.add_iterator(x.trt, axis, reverse), (x.shape[1 - axis], x.shape[2]))
+    # As one product before the loop, this would hold every gate for the whole sequence in memory.
+    share = linear(item, weights.input, weights.input_bias)
     carried = [loop.add_recurrence(state.trt) for state in states]
     updated = _step(cell, share, [net.output(c, s.shape) for c, s in zip(carried, states)], weights)
     for layer, state in zip(carried, updated):
