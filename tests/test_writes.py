@@ -130,6 +130,14 @@ def strides_of_a_transposed_tensor(x):
     return before, y.as_strided((3,), (2,)), (x.T * 2).as_strided_scatter(x[0, :2], (2,), (3,), 1)
 
 
+def views_after_a_transposed_write(x):
+    y = x + 1
+    flat = y.view(-1)
+    y.T.copy_(x.T.contiguous() * 2).add_(1)
+    y.T[1:] = 0
+    return flat, y.view(2, 6)
+
+
 def keeps_its_type(x):
     y = x.int()
     y[0] = x[1] / 3
@@ -153,6 +161,7 @@ def fills_what_overlaps(x):
     [
         out_arguments,
         strides_of_a_transposed_tensor,
+        views_after_a_transposed_write,
         keeps_its_type,
         resized,
         fills_what_overlaps,
@@ -192,6 +201,7 @@ def random_view(rng, x):
         lambda: x.movedim(a, b),
         lambda: x.reshape(-1, n),
         lambda: x.flatten(),
+        lambda: x.view(n, -1) if x.is_contiguous() else x.view_as(x),
         lambda: x.squeeze(),
         lambda: x.contiguous(),
         lambda: x * 2,

@@ -77,3 +77,8 @@ def _tensor_split(input: torch.Tensor, sections: Any = None, dim: int = 0, **res
         return NotImplemented
     starts = [i * (length // sections) + torch.sym_min(i, length % sections) for i in range(sections)]
     return input.tensor_split(starts[1:], dim)
+
+
+@_instead_of(torch.narrow, torch.Tensor.narrow)
+def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> Any:
+    return input.narrow(dim, start.item(), length) if isinstance(start, torch.Tensor) else NotImplemented

@@ -35,10 +35,15 @@ _RESHAPES = {
 _PERMUTES = {"permute", "transpose", "t", "numpy_T", "mT", "movedim", "moveaxis", "swapaxes", "swapdims"}
 _SPLITS = {"split", "split_with_sizes", "chunk", "tensor_split", "unbind"}
 #: Views that can show one element several times.
-_REPEATS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid", "unfold", "as_strided"}
+_REPEATS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "unfold", "as_strided"}
 _STRIDED = {
     *(aten.as_strided.default, aten.as_strided_.default, aten.as_strided_copy.default),
     *(aten.as_strided_scatter.default, prims.as_strided.default),
+}
+#: New contents need not be laid out as the old were, which these views require.
+_ANY_LAYOUT = {
+    **dict.fromkeys((aten.view.default, aten._unsafe_view.default), aten.reshape.default),
+    aten.view_as.default: aten.reshape_as.default,
 }
 _RESIZES = (aten.resize_.default, aten.resize_as_.default)
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
@@ -149,7 +154,7 @@ class _Rewriter:
         call = _call_of(view)
         operands = {**self.operands[call], self.parent[view]: contents}
         args, kwargs = fx.map_arg((call.args, call.kwargs), operands.__getitem__)
-        made = emit(self.graph, call, _without_write(call), *args, **kwargs)
+        made = emit(self.graph, call, _ANY_LAYOUT.get(call.target, _without_write(call)), *args, **kwargs)
         return made if call is view else emit(self.graph, view, operator.getitem, made, view.args[1])
 
     def mutate(self, node: fx.Node) -> None:
@@ -187,7 +192,8 @@ class _Rewriter:
             )
         while target is not base:
             parent = self.unaliased(self.parent[target])
-            if val(target).dtype != val(parent).dtype or val(target).is_neg() or val(target).is_conj():
+            changed = val(target).dtype != val(parent).dtype or val(target).is_neg() or val(target).is_conj()
+            if changed or _name(target) == "meshgrid":
                 raise CaptureError(f"A write through {op_name(target)} cannot be converted, {origin(cause)}")
             views.append(target)
             target = parent

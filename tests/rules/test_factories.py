@@ -1,6 +1,7 @@
 import torch
 
 from tests.rules.exact import at_every_size, exactly, numbers
+from tests.support import converts
 
 
 def made(x):
@@ -30,3 +31,10 @@ def test_linspace_over_a_dynamic_size():
         return torch.linspace(-1, 1, x.shape[0]), torch.linspace(0, x.shape[0] - 1, 5)
 
     at_every_size(f, lambda n: [numbers(n)], [1, 2, 7, 10], tolerance=1e-6)
+
+
+def test_linspace_between_tensors():
+    def f(x):
+        return torch.linspace(x[0], x[1], 7), torch.linspace(x[0], 1, 1), torch.logspace(0, x[1], 4, base=2)
+
+    converts(f, torch.tensor([-1.5, 3.0]), tolerance=1e-6)

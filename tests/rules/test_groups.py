@@ -43,3 +43,10 @@ def test_embedding_bags(mode):
 
     exactly(f, *make(3))
     at_every_size(f, make, [1, 2, 4])
+
+
+def test_counting():
+    def f(x):
+        return (x > 50).nonzero_static(size=7), x.histc(4, 20, 80), x.histc(3), x[0, :1].histc(3)
+
+    at_every_size(f, lambda n: [numbers(n, 3)], [1, 3, 8])

@@ -45,7 +45,7 @@ def test_positions_read_from_a_tensor():
     def f(x, i):
         y = x.clone()
         y[:, i] = x[:, 0]
-        return x[i], x[:, i.item()], x.narrow(0, i.item(), 2), x.roll(i.item(), 1), y
+        return x[i], x[:, i.item()], x.narrow(0, i, 2), x.roll(i.item(), 1), y
 
     m = exactly(f, numbers(5, 6), torch.tensor(1))
     for got, want in zip(m.simulate(numbers(5, 6), torch.tensor(-3)), f(numbers(5, 6), torch.tensor(-3))):

@@ -10,7 +10,7 @@ import torch
 
 from ...errors import Unsupported
 from ...graph import SYMBOLIC, Size, surely
-from ..layers import full, iota, result_type
+from ..layers import full, iota, result_type, where
 from ..network import current
 from ..registry import rule
 from ..tensor import Scalar, Tensor
@@ -87,3 +87,29 @@ def counting(
     values = iota(length)
     values = values if surely(step == 1) else values * step
     return (values if surely(start == 0) else values + start).to(dtype)
+
+
+@rule(aten.linspace)
+def linspace(
+    start: Tensor | Scalar, end: Tensor | Scalar, steps: int, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    net, dtype = current(), dtype or torch.float32
+    if isinstance(start, (int, float)) and isinstance(end, (int, float)):
+        return net.constant(torch.linspace(start, end, steps, dtype=dtype))
+    if not dtype.is_floating_point:
+        raise Unsupported("it rounds float64 steps to integers, and TensorRT has no float64")
+    start, end = (net.constant(value, torch.float32) for value in (start, end))
+    index, step = iota(steps), (end - start) / max(steps - 1, 1)
+    # As in PyTorch, each half counts from its own end, so that both ends are exact.
+    return where(index < max(steps // 2, 1), start + step * index, end - step * (steps - 1 - index)).to(dtype)
+
+
+@rule(aten.logspace)
+def logspace(
+    start: Tensor | Scalar, end: Tensor | Scalar, steps: int, base: float, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    if isinstance(start, (int, float)) and isinstance(end, (int, float)):
+        return current().constant(torch.logspace(start, end, steps, base, dtype=dtype))
+    if dtype is not None and not dtype.is_floating_point:
+        raise Unsupported("it rounds float64 powers to integers, and TensorRT has no float64")
+    return (base ** linspace(start, end, steps)).to(dtype or torch.float32)

@@ -1,4 +1,4 @@
-"""Operators on runs and classes of elements: repeats, bags and one-hot codes."""
+"""Operators on runs and classes of elements: repeats, bags, bins and one-hot codes."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import torch
 from ...errors import Unsupported
 from ...graph import Size, surely
 from ..dispatch import call
-from ..layers import concat, full, iota, reduce, take, where
+from ..layers import concat, elementwise, full, iota, reduce, take, where
 from ..registry import rule
-from ..tensor import Tensor
+from ..tensor import Scalar, Tensor
 from .scatter import index_reduce
 from .shapes import flatten, replaced
-from .sorting import searchsorted
+from .sorting import searchsorted, sort
 
 aten = torch.ops.aten
 
@@ -102,3 +102,28 @@ def _evenly_spaced(offsets: Tensor, bags: Size, count: Size) -> bool:
     if offsets.value is None or not isinstance(count, int) or not bags or not count or count % bags:
         return False
     return offsets.value.tolist() == list(range(0, count + 1, count // bags))[: offsets.numel()]
+
+
+@rule(aten.nonzero_static.default)
+def nonzero_static(x: Tensor, *, size: Size, fill_value: int = -1) -> Tensor:
+    if x.ndim == 0 or surely(x.numel() * size == 0):
+        return full([size, x.ndim], fill_value, torch.int64)
+    seen = call(aten.cumsum.default, flatten(x).to(torch.bool), 0)
+    flat = searchsorted(seen, iota(size), right=True).unsqueeze(1)
+    columns = [flat // math.prod(x.shape[axis + 1 :]) % length for axis, length in enumerate(x.shape)]
+    return where(flat < x.numel(), concat(columns, 1), fill_value)
+
+
+@rule(aten.histc.default)
+def histc(x: Tensor, bins: int, low: Scalar, high: Scalar) -> Tensor:
+    if surely(x.numel() == 0):
+        return full([bins], 0, x.dtype)
+    values = flatten(x).to(torch.float32)
+    if low == high:
+        low, high = reduce("MIN", values, 0), reduce("MAX", values, 0)
+        margin = (low == high).to(torch.float32)
+        low, high = low - margin, high + margin
+    place = elementwise("MIN", ((values - low) * bins / (high - low)).to(torch.int32), bins - 1)
+    place = sort(where((values >= low) & (values <= high), place, bins))[0]
+    starts = searchsorted(place, iota(bins + 1))
+    return (starts.narrow(0, 1, bins) - starts.narrow(0, 0, bins)).to(x.dtype)

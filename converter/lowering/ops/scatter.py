@@ -21,6 +21,7 @@ from .indexing import (
     by_axis,
     from_front,
     gather,
+    index_,
     is_mask,
     merge_axes,
     put_along,
@@ -205,6 +206,25 @@ def index_put(
         values = values.reshape(replaced(merged.shape, first, index.numel()))
     result = targets.combine(values, "sum") if accumulate else targets.assign(values)
     return result.reshape(gathered.shape).permute([order.index(axis) for axis in range(x.ndim)])
+
+
+def _clamped(x: Tensor, indices: Indices) -> Indices:
+    return [
+        None if index is None else elementwise("MAX", elementwise("MIN", index, size - 1), -size)
+        for index, size in zip(indices, x.shape)
+    ]
+
+
+@rule(aten._unsafe_masked_index.default)
+def masked_index(x: Tensor, mask: Tensor, indices: Indices, fill: Scalar) -> Tensor:
+    return where(mask, index_(x, _clamped(x, indices)), full([], fill, x.dtype))
+
+
+@rule(aten._unsafe_masked_index_put_accumulate.default)
+def masked_accumulate(x: Tensor, mask: Tensor, indices: Indices, values: Tensor) -> Tensor:
+    if surely(x.numel() == 0):
+        return x
+    return index_put(x, _clamped(x, indices), where(mask, values, full([], 0, values.dtype)), True)
 
 
 def _fitted(values: Tensor, rank: int) -> Tensor:
