@@ -43,7 +43,7 @@ UNCOUNTED = STATUSES[2:5]
 UNINITIALIZED = ("empty*", "new_empty*")
 #: Unless asked to be stable, these may name any of several equal elements. The position of `dim` in a call.
 TIED = {"sort": 1, "argsort": 1, "mode": 1, "topk": 2, "kthvalue": 2}
-SECONDS_PER_ENTRY = 600
+SECONDS_PER_ENTRY = 300
 
 
 @dataclasses.dataclass(frozen=True)

@@ -63,7 +63,7 @@ def _shift(x: Tensor | Scalar, count: Tensor | Scalar, left: bool) -> Tensor:
     dtype = result_type(x, count)
     width = torch.iinfo(dtype).bits
     value = operands(x, dtype=dtype)[0].to(torch.int64)
-    if is_number(count) and 0 <= count < min(width, 63):
+    if isinstance(count, int) and 0 <= count < min(width, 63):
         return (value * (1 << count) if left else value // (1 << count)).to(dtype)
     count = operands(count, dtype=dtype)[0].to(torch.int64)
     count = where((count < 0) | (count >= width), 64, count)
