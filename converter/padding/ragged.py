@@ -76,7 +76,9 @@ def set_positions(mask: torch.Tensor, count: torch.Tensor | None) -> tuple[torch
         mask = mask & (torch.arange(mask.shape[0]) < count).reshape(-1, *[1] * (mask.ndim - 1))
     mask = mask.reshape(-1)
     every, before, total = torch.arange(mask.shape[0]), mask.cumsum(0), mask.sum()
-    return every.scatter(0, torch.where(mask, before - 1, total + every - before), every), total
+    places = torch.where(mask, before - 1, total + every - before)
+    # This form promises distinct places, which spares the engine a sort.
+    return aten._unsafe_index_put.default(every, [places], every), total
 
 
 def unravel(positions: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

@@ -138,7 +138,9 @@ def test_rtx_points_to_fallback_which_works():
         UnsupportedError, match=r"(?s)trt_plugins\.correlation.*RTX has no plugins.*fallback=True"
     ):
         to_trt(model, IMAGES, backend="rtx")
-    assert_matches(to_trt(model, IMAGES, backend="rtx", fallback=True), model, *torch.randn(2, 2, 3, 4, 5))
+    with pytest.warns(converter.ConversionWarning, match="correlation will run in PyTorch"):
+        m = to_trt(model, IMAGES, backend="rtx", fallback=True)
+    assert_matches(m, model, *torch.randn(2, 2, 3, 4, 5))
 
 
 def test_a_saved_plugin_that_calls_pytorch_needs_its_operator(tmp_path):

@@ -233,7 +233,7 @@ class Model(torch.nn.Module):
     def forward(self, boxes, scores):
         return torchvision.ops.batched_nms(boxes, scores, scores.long(), 0.5)
 code = torchvision.ops.batched_nms.__code__
-assert converter.check(Model(), [(2000, 4), (2000,)]).ok
+assert converter.check(Model().eval(), [(2000, 4), (2000,)]).ok
 assert torchvision.ops.batched_nms.__code__ is code
 """
     subprocess.run([sys.executable, "-c", script], check=True)
