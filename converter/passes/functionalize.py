@@ -17,6 +17,15 @@ from torch.utils import _pytree as pytree
 
 from ..errors import CaptureError
 from ..graph import arguments, emit, emit_shape, on_copies, op_name, origin, val, written_arguments
+from .aliasing import (
+    call_of,
+    changes_only_metadata,
+    functional_twin,
+    returned,
+    short_name,
+    viewed,
+    without_write,
+)
 from .strides import CPU, Memory, inverse, may_overlap
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -46,7 +55,6 @@ _ANY_LAYOUT = {
     aten.view_as.default: aten.reshape_as.default,
 }
 _RESIZES = (aten.resize_.default, aten.resize_as_.default)
-_FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
 def functionalize(source: fx.Graph) -> tuple[fx.Graph, list[int]]:
@@ -75,7 +83,7 @@ class _Rewriter:
                 continue
             if node.target in DROPOUTS and not arguments(node)["train"]:
                 self.alias(node, node.args[0])
-            elif written_arguments(node.target) and not _changes_only_metadata(node):
+            elif written_arguments(node.target) and not changes_only_metadata(node):
                 self.mutate(node)
             else:
                 self.copy(node)
@@ -99,15 +107,15 @@ class _Rewriter:
 
     def copy(self, node: fx.Node) -> None:
         self.operands[node] = operands = {arg: self.read(arg) for arg in node.all_input_nodes}
-        parent = _viewed(node)
-        if _changes_only_metadata(node):
+        parent = viewed(node)
+        if changes_only_metadata(node):
             self.check_reshaping(node)
         if node.target in _STRIDED:
             owner = self.base(node.args[0])
             self.current[node], parent = self.strided(node, self.read(owner)), parent and owner
         else:
             self.current[node] = made = self.graph.node_copy(node, operands.__getitem__)
-            made.target = _without_write(node)  # later nodes read this one, not its argument
+            made.target = without_write(node)  # later nodes read this one, not its argument
         if parent is not None and node.target not in _RESIZES:
             self.parent[node] = parent
             self.version[node] = self.version.get(self.base(node), 0)
@@ -121,7 +129,7 @@ class _Rewriter:
                 raise CaptureError(
                     f"{op_name(node)} of a tensor with views cannot be converted, {origin(node)}"
                 )
-        if changed.op in ("placeholder", "get_attr") and _name(node) != "detach":
+        if changed.op in ("placeholder", "get_attr") and short_name(node) != "detach":
             raise CaptureError(
                 f"The model changes the shape of an input or of its own tensor with {op_name(node)} "
                 f"{origin(node)}\nAn engine cannot. Use the form of the operator that returns a new tensor."
@@ -151,10 +159,10 @@ class _Rewriter:
         """`view`, of a parent with these contents."""
         if view.target in _STRIDED:
             return self.strided(view, contents)
-        call = _call_of(view)
+        call = call_of(view)
         operands = {**self.operands[call], self.parent[view]: contents}
         args, kwargs = fx.map_arg((call.args, call.kwargs), operands.__getitem__)
-        made = emit(self.graph, call, _ANY_LAYOUT.get(call.target, _without_write(call)), *args, **kwargs)
+        made = emit(self.graph, call, _ANY_LAYOUT.get(call.target, without_write(call)), *args, **kwargs)
         return made if call is view else emit(self.graph, view, operator.getitem, made, view.args[1])
 
     def mutate(self, node: fx.Node) -> None:
@@ -162,7 +170,7 @@ class _Rewriter:
         names = written_arguments(node.target)
         targets = pytree.tree_leaves([given[name] for name in names])
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
-        if (twin := _functional_twin(node.target)) is None or None in targets:
+        if (twin := functional_twin(node.target)) is None or None in targets:
             made = add(on_copies, node.target, *args, **kwargs)
             self.current[node] = add(operator.getitem, made, 0)
             values = [add(operator.getitem, made, i + 1) for i in range(len(targets))]
@@ -180,7 +188,7 @@ class _Rewriter:
                     value = add(aten._to_copy.default, value, dtype=val(target).dtype)
                 self.write(target, value, node)
         for result in [node, *(user for user in node.users if user.target is operator.getitem)]:
-            if isinstance(val(result), torch.Tensor) and (target := _returned(result)) is not None:
+            if isinstance(val(result), torch.Tensor) and (target := returned(result)) is not None:
                 self.alias(result, target)
 
     def write(self, target: fx.Node, value: fx.Node, cause: fx.Node) -> None:
@@ -193,13 +201,13 @@ class _Rewriter:
         while target is not base:
             parent = self.unaliased(self.parent[target])
             changed = val(target).dtype != val(parent).dtype or val(target).is_neg() or val(target).is_conj()
-            if changed or _name(target) == "meshgrid":
+            if changed or short_name(target) == "meshgrid":
                 raise CaptureError(f"A write through {op_name(target)} cannot be converted, {origin(cause)}")
             views.append(target)
             target = parent
         updated = {}
-        if any(_name(view) in _REPEATS for view in views):
-            if may_overlap(val(views[0])) and _name(cause) not in ("fill", "zero"):
+        if any(short_name(view) in _REPEATS for view in views):
+            if may_overlap(val(views[0])) and short_name(cause) not in ("fill", "zero"):
                 raise CaptureError(
                     f"The model writes to a view whose elements share memory, {origin(cause)}\n"
                     "The result depends on the order of the writes. Clone the view first."
@@ -214,7 +222,7 @@ class _Rewriter:
 
     def scatter(self, view: fx.Node, value: fx.Node, cause: fx.Node) -> fx.Node:
         """The new contents of the parent of `view`, after `view` has been given `value`."""
-        add, name, call = functools.partial(emit, self.graph, cause), _name(view), _call_of(view)
+        add, name, call = functools.partial(emit, self.graph, cause), short_name(view), call_of(view)
         old = self.read(self.parent[view])
         given = fx.map_arg(arguments(call), self.operands[call].__getitem__)
         rest = list(given.values())[1:]
@@ -225,7 +233,7 @@ class _Rewriter:
         if name in _PERMUTES:
             with unset_fake_temporarily():  # distinct sizes show where each axis goes
                 probe = torch.empty(tuple(range(2, 2 + val(old).ndim)), device="meta")
-                order = [size - 2 for size in _without_write(call)(probe, *rest).shape]
+                order = [size - 2 for size in without_write(call)(probe, *rest).shape]
             return add(aten.permute.default, value, inverse(order))
         if name == "unbind":
             return add(aten.select_scatter.default, old, value, given["dim"], view.args[1])
@@ -245,74 +253,8 @@ class _Rewriter:
         positions = add(aten.arange.default, *emit_shape(self.graph, flat), device=CPU)
         positions = add(aten.reshape.default, positions, shape)
         for view in reversed(views):
-            if _name(view) in _RESHAPES:
+            if short_name(view) in _RESHAPES:
                 positions = add(aten.reshape.default, positions, emit_shape(self.graph, self.read(view)))
             else:
                 positions = self.take(view, positions)
         return add(aten.reshape.default, add(aten._unsafe_index_put.default, flat, [positions], value), shape)
-
-
-def _call_of(node: fx.Node) -> fx.Node:
-    """The call that made a tensor, which may be one of several results."""
-    return node.args[0] if node.target is operator.getitem else node
-
-
-def _name(node: fx.Node) -> str:
-    return op_name(_call_of(node)).removeprefix("aten.").rstrip("_")
-
-
-def _changes_only_metadata(node: fx.Node) -> bool:
-    return torch.Tag.inplace_view in getattr(node.target, "tags", ()) and bool(_functional_twin(node.target))
-
-
-def _without_write(node: fx.Node) -> Any:
-    return _functional_twin(node.target) if _changes_only_metadata(node) else node.target
-
-
-def _storage(value: Any) -> int | None:
-    strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return value.untyped_storage()._cdata if strided else None
-
-
-def _viewed(node: fx.Node) -> fx.Node | None:
-    """The argument whose memory the tensor `node` shares, if any."""
-    if node.op != "call_function" or (own := _storage(val(node))) is None:
-        return None
-    call = _call_of(node)
-    if call is not node and call.args and isinstance(call.args[0], (list, tuple)):  # one view of each
-        candidates = call.args[0][node.args[1] :]
-    else:
-        candidates = call.all_input_nodes
-    return next((arg for arg in candidates if _storage(val(arg)) == own), None)
-
-
-def _returned(node: fx.Node) -> fx.Node | None:
-    """The argument that a call in place gives back as its result `node`."""
-    call = _call_of(node)
-    returns = call.target._schema.returns
-    result = returns[0 if call is node else min(node.args[1], len(returns) - 1)].alias_info
-    for spec, argument in zip(call.target._schema.arguments, arguments(call).values()):
-        if result and spec.alias_info and spec.alias_info.before_set == result.before_set:
-            return argument
-    return None
-
-
-@functools.cache
-def _functional_twin(op: Any) -> Any:
-    """`add.Tensor` for `add_.Tensor` and `add.out`: the overload with the same arguments and no write."""
-    name = op.overloadpacket.__name__
-    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    packet = getattr(getattr(torch.ops, op.namespace), name, None)
-    if packet is None or torch.Tag.nondeterministic_seeded in op.tags:
-        return None
-
-    def kinds(candidate: Any, ignored: tuple[str, ...]) -> list[tuple[str, str]]:
-        specs = [
-            s for s in candidate._schema.arguments if not (s.is_out or (s.kwarg_only and s.name in ignored))
-        ]
-        return [(spec.name, str(spec.type)) for spec in specs]
-
-    pure = [
-        c for c in (getattr(packet, overload) for overload in packet.overloads()) if not written_arguments(c)
-    ]
-    return next((c for skip in ((), _FACTORY_OPTIONS) for c in pure if kinds(c, skip) == kinds(op, ())), None)

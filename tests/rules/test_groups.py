@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from converter import ConversionError
 from tests.rules.exact import at_every_size, exactly, numbers, positions
+from tests.support import converts
 
 
 def test_repeats_and_one_hot():
@@ -50,3 +51,11 @@ def test_counting():
         return (x > 50).nonzero_static(size=7), x.histc(4, 20, 80), x.histc(3), x[0, :1].histc(3)
 
     at_every_size(f, lambda n: [numbers(n, 3)], [1, 3, 8])
+
+
+def test_max_norm_rescales_the_rows_that_are_used():
+    def f(weight, index):
+        weight = weight.clone()
+        return F.embedding(index, weight, max_norm=80.0), weight
+
+    converts(f, numbers(6, 3), positions(2, 2, below=6), tolerance=1e-6)

@@ -13,7 +13,7 @@ from ..dispatch import call
 from ..layers import concat, elementwise, full, iota, reduce, take, where
 from ..registry import rule
 from ..tensor import Scalar, Tensor
-from .scatter import index_reduce
+from .scatter import index_fill, index_reduce
 from .shapes import flatten, replaced
 from .sorting import searchsorted, sort
 
@@ -94,8 +94,14 @@ def embedding_bag(
 @rule(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 def _embedding_bag(*args: Any) -> tuple[Tensor, None, None, None]:
     """Here a padding index of -1 means none."""
-    *rest, padding = args
-    return embedding_bag(*(*rest, None if padding == -1 else padding))
+    return embedding_bag(*(args[:-1] if args[-1] == -1 else args))
+
+
+@rule(aten.embedding_renorm.default)
+def embedding_renorm(weight: Tensor, index: Tensor, limit: float, order: float) -> Tensor:
+    used = index_fill(full([weight.shape[0], 1], False, torch.bool), 0, flatten(index), True)
+    norms = call(aten.linalg_vector_norm.default, weight, order, [1], True)
+    return where(used & (norms > limit), weight * (limit / (norms + 1e-7)), weight)
 
 
 def _evenly_spaced(offsets: Tensor, bags: Size, count: Size) -> bool:

@@ -82,7 +82,8 @@ class Targets:
     def combine(self, values: Tensor, reduction: str, include_self: bool = True) -> Tensor:
         if surely(self.index.numel() == 0):
             return self.x
-        op, index, counts = _REDUCTIONS[reduction], self.index, None
+        op, index = _REDUCTIONS[reduction], self.index
+        counts: Tensor | int = 1
         total = values.to(torch.float32) if values.is_floating_point() else values
         if self.longest > 1:
             index, order = sort(index, self.along)
@@ -94,7 +95,7 @@ class Targets:
         if include_self:
             total = call(op, self.read(self.x, index), total)
         if reduction == "mean":
-            counts = (1 if counts is None else counts) + int(include_self)
+            counts = counts + int(include_self)
             total = total / counts if total.is_floating_point() else total // counts
         return self.write(index, total.to(self.x.dtype))
 
