@@ -13,6 +13,7 @@ from torch import fx, nn
 from ..errors import InputError
 from ..graph import Origin, arguments, attribute, emit, is_constant, largest, origin, val
 from .split.layout import Layout, Stage
+from .split.sliding import sliding
 from .split.tiles import split
 
 aten = torch.ops.aten
@@ -132,7 +133,7 @@ def split_rows(module: fx.GraphModule, names: dict[fx.Node, list[str]]) -> fx.Gr
         if "strips" in node.meta:
             dimension = next((d for d, axis in layout.axes[node].items() if axis == 2), None)
             fixed = isinstance(val(node).shape[2], int)
-            if dimension is None or not (fixed or layout.sliding(place, place + 1, dimension)):
+            if dimension is None or not (fixed or sliding(layout, place, place + 1, dimension)):
                 raise InputError(
                     f"{name_of(node)} cannot be split by rows at these shapes. Split by channel."
                 )

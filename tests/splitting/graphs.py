@@ -9,6 +9,7 @@ from torch import nn
 from converter.capture import capture
 from converter.graph import largest
 from converter.passes.split.layout import Layout, Stage
+from converter.passes.split.sliding import sliding
 
 
 def layout_of(model, input_shape):
@@ -155,7 +156,7 @@ def random_stages(layout, rng):
         for dimension in chosen:
             sizes = [layout.size(node, layout.axes[node][dimension]) for node in layout.results(start, stop)]
             fixed = isinstance(layout.size(last, layout.axes[last][dimension]), int)
-            if fixed or layout.sliding(start, stop, dimension):
+            if fixed or sliding(layout, start, stop, dimension):
                 cuts.append((dimension, min(rng.choice([2, 3, 5]), *map(largest, sizes))))
         stages += [Stage(start, stop, tuple(cuts))] if cuts else []
         stop = start

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -33,20 +32,6 @@ class Stage:
     @property
     def tiles(self) -> int:
         return math.prod(count for _, count in self.cuts)
-
-
-@dataclass
-class Sliding:
-    """How a stage is cut along a dynamic axis: each tile is the whole stage, run on a shorter input.
-
-    Inputs are shortened and moved by whole units, so that every stride meets the same positions.
-    """
-
-    #: By node, the elements in a unit, and how many at a cut are wrong.
-    unit: dict[fx.Node, int]
-    margin: dict[fx.Node, int]
-    #: The units that can be shared out between tiles: a `torch.SymInt`.
-    free: Any
 
 
 class Layout:
@@ -130,46 +115,6 @@ class Layout:
                 include(source, *wanted)
         return found
 
-    def sliding(self, start: int, stop: int, dimension: int) -> Sliding | None:
-        """How to cut a stage along a dynamic dimension, if it can be."""
-        unit: dict[fx.Node, Fraction] = {}
-        margin: dict[fx.Node, int] = {}
-        shortest: dict[fx.Node, int] = {}
-        sizes: dict[fx.Node, Any] = {}
-        for node in reversed(self.steps[start:stop]):
-            link = self.link(node, dimension)
-            sizes[node] = self.size(node, self.axes[node][dimension])
-            if link.span.ratio is None or self.axes[node][dimension] == SUMMED:
-                return None
-            if node not in unit:  # nothing later in the stage reads it, so go by its size
-                unit[node] = _nearest_ratio(largest(sizes[node]), largest(next(iter(sizes.values()))))
-            for source, axis in link.sources.items():
-                sizes[source] = val(source).shape[axis]
-                shortest[source] = max(shortest.get(source, 1), link.span.shortest)
-                if unit.setdefault(source, unit[node] / link.span.ratio) != unit[node] / link.span.ratio:
-                    return None
-        for node in self.steps[start:stop]:
-            link = self.link(node, dimension)
-            margin[node] = link.span.spoils(max((margin.get(x, 0) for x in link.sources), default=0))
-        if not all(isinstance(size, torch.SymInt) for size in sizes.values()):
-            return None
-        if len({symbol for size in sizes.values() for symbol in size.node.expr.free_symbols}) != 1:
-            return None
-        scale = math.lcm(*(ratio.denominator for ratio in unit.values()))
-        whole = {node: int(ratio * scale) for node, ratio in unit.items()}
-        finest = max(whole, key=whole.__getitem__)
-        units = sizes[finest] // whole[finest]
-        if all(size.node.expr == sizes[finest].node.expr for size in sizes.values()) and not any(
-            margin.values()
-        ) and max(whole.values()) == 1 == max(shortest.values(), default=1):  # fmt: skip
-            return Sliding(whole, margin, units)
-        # Every step keeps room for both margins. One more unit covers how sizes round at other shapes.
-        spare = min(
-            (largest(size) - 2 * margin.get(node, 0) - shortest.get(node, 1)) // whole[node]
-            for node, size in sizes.items()
-        )
-        return Sliding(whole, margin, torch.sym_max(units - (largest(units) - spare + 1), 0))
-
     def live(self, sizes: np.ndarray, stop: int | None = None) -> np.ndarray:
         """The bytes in memory at each step before `stop`, if each result takes `sizes` (one row a step)."""
         stop = len(self.steps) if stop is None else stop
@@ -234,10 +179,6 @@ class Layout:
             dying = [i for i in dying if self.last_use[i] == here and self.bytes[i] >= self.bytes[here]]
             return max(dying, default=-1)
         return -1
-
-
-def _nearest_ratio(size: int, other: int) -> Fraction:
-    return Fraction(round(size / other)) if size >= other else Fraction(1, round(other / size))
 
 
 def _simplify(graph: fx.Graph, symbols: Symbols) -> None:

@@ -15,6 +15,7 @@ from ...graph import largest
 from . import costs
 from .layout import Layout, Stage
 from .links import SUMMED, kind
+from .sliding import sliding
 
 #: The numbers of parts that a dimension may be cut into.
 COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 20, 24, 28, 32, 40, 48, 64)
@@ -185,19 +186,20 @@ class Planner:
         layout = self.layout
         share, read, strip, work = (np.ones((stop, len(counts))) for _ in range(4))
         shrink, repeat = (np.ones((len(starts), len(counts))) for _ in range(2))
+        nested = (counts > 1).sum(1) > 1
         for (dimension, first), column in zip(earliest.items(), counts.T):
             if self._is_dynamic(stop, dimension):
+                nested |= column > 1  # its tiles are joined, and then the seams are cut out
                 length = self._sliding_lengths(first, stop, dimension, starts, column)
                 shrink, repeat = shrink * length, repeat * length * column
             else:
                 own, given, total = self._shares(first, stop, dimension)[..., np.searchsorted(COUNTS, column)]
                 share, read, strip, work = share * own, read * given, np.minimum(strip, given), work * total
-        nested = (counts > 1).sum(1) > 1
         # Where paths fork, one takes a crop. Across rows that is a copy; of whole rows it is not.
         axes = np.array([layout.axes[layout.steps[stop - 1]][dimension] for dimension in earliest])
         copies = 1 + np.outer(self.forks[:stop], ((counts > 1) & (axes > 2)).any(1))
         tile = layout.live(share * copies * layout.bytes[:stop, None], stop)
-        tile += (read + 2 * strip * nested) * self.reads[:stop, None]
+        tile += (read + 2 * strip * ((counts > 1).sum(1) > 1)) * self.reads[:stop, None]
 
         # Whole tensors: those from before the stage, and those that it makes.
         held = np.array([self.held[start] for start in starts])[:, None]
@@ -261,9 +263,9 @@ class Planner:
         if not self._is_dynamic(stop, dimension):
             return start
         starts = [i for i in self.boundaries if start <= i < stop]
-        if starts and layout.sliding(starts[0], stop, dimension):
+        if starts and sliding(layout, starts[0], stop, dimension):
             return starts[0]
-        at = bisect.bisect(starts, False, key=lambda i: layout.sliding(i, stop, dimension) is not None)
+        at = bisect.bisect(starts, False, key=lambda i: sliding(layout, i, stop, dimension) is not None)
         return [*starts, stop][at]
 
     def _is_channels(self, start: int, stop: int, dimension: int) -> bool:
