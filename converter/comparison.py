@@ -46,6 +46,8 @@ class Comparison:
 
     def excerpt(self, around: int) -> str:
         """The table, cut to this many rows on each side of the marked one, and what follows from it."""
+        if not self.rows:
+            return "There are no layers to compare."
         middle = len(self.rows) - 1 if self.index is None else self.index
         start, stop = max(middle - around, 0), min(middle + around + 1, len(self.rows))
         cells = [

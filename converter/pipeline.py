@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from . import _trt, padding, precision, progress, rows, verification
@@ -98,6 +99,7 @@ def prepare(captured: Capture, options: Options) -> fx.GraphModule:
 
 
 def check(model: nn.Module, input_shape: Any, options: Options) -> Support:
+    options = precision.resolve(options, model)
     captured = _capture(model, input_shape, options)
     piece = Piece(prepare(captured, options), list(captured.inputs.tensors), captured.outputs)
     if options.fallback is not None:
@@ -117,6 +119,10 @@ def compare(model: nn.Module, input_shape: Any, options: Options) -> Comparison:
 
 
 def verify(program: Program, model: nn.Module, inputs: Inputs, report: Report) -> Verification:
+    for binding in program.inputs:
+        spec = inputs.tensors[binding.name]
+        if spec.example is None and spec.dtype.is_floating_point:  # a bare shape follows io_dtype=
+            spec.dtype = getattr(torch, binding.dtype)
     with _beside(program, model, inputs) as (executor, original):
         if report.quantized:
             limit = report.verification.max_error if report.verification else None

@@ -8,7 +8,7 @@ import difflib
 import fnmatch
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -101,7 +101,7 @@ def apply(module: fx.GraphModule, captured: Capture, options: Options) -> fx.Gra
     return finish(module)
 
 
-def _pins(given: dict[str, str], captured: Capture) -> Pins:
+def _pins(given: Mapping[str, str], captured: Capture) -> Pins:
     """A pin covers a module and all within it. The innermost wins, then a full name, then the last."""
     names = {name for name, _ in captured.model.named_modules(remove_duplicate=False)}
     names |= {origin(node).module for node in captured.graph.graph.nodes}

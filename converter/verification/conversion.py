@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterator
 
 from torch import fx
 
+from .. import simulator
 from ..calling import Inputs
 from ..capture import Capture
+from ..comparison import Comparison
 from ..errors import ConversionError, ConversionWarning, VerificationError
 from ..execution import Executor
 from ..passes.precision.ops import is_quantized
@@ -51,28 +54,38 @@ def verify_conversion(
             with _adding_to(error):
                 _blame_the_rest(error, executor, reference, format)
         raise
-    if reference is original and options.max_error is None:
+    quantized, limit = reference is not original, options.max_error
+    if not quantized and limit is None:
         return checked
 
     tensors = inputs.examples(inputs.sizes("opt"))
-    layers = compare_layers(module, captured, options, tensors)
+    opaque = any(simulator.missing(engine.network) for engine in executor.program.engines)
+
+    @functools.cache
+    def layers() -> Comparison:
+        return Comparison(()) if opaque else compare_layers(module, captured, options, tensors)
+
+    def failure(problem: str) -> VerificationError:
+        return VerificationError(f"{problem}\n{layers().excerpt(_ROWS_AROUND)}", comparison=layers())
+
+    if quantized:
+        note = "in the simulator, each layer also matches on its own inputs"
+        if opaque:
+            note = "it has plugins, so its layers were not compared one by one"
+        if layers().wrong:
+            raise failure(f"The converted model does not match {reference.label}.")
+        checked = dataclasses.replace(checked, notes=(*checked.notes, note))
     found = _distance(executor, original, tensors)
-    if layers.wrong:
-        problem = f"The converted model does not match {reference.label}."
-    elif options.max_error is not None and not found <= options.max_error:
-        problem = _too_far(found, options.max_error)
-    else:
-        if options.max_error is None and found > FAR:
-            warnings.warn(
-                f"The quantized model is far from the original: its distance is {found:.2g}. Check that the "
-                f"calibration data is like the real inputs, or accept it with max_error=.\n"
-                + layers.excerpt(2),
-                ConversionWarning,
-                stacklevel=5,
-            )
-        notes = (*checked.notes, "in the simulator, each layer also matches on its own inputs")
-        return dataclasses.replace(checked, notes=notes, distance=found, max_error=options.max_error)
-    raise VerificationError(f"{problem}\n{layers.excerpt(_ROWS_AROUND)}", comparison=layers)
+    if limit is not None and not found <= limit:
+        raise failure(_too_far(found, limit))
+    if limit is None and found > FAR:
+        warnings.warn(
+            f"The quantized model is far from the original: its distance is {found:.2g}. Check that the "
+            f"calibration data is like the real inputs, or accept it with max_error=.\n{layers().excerpt(2)}",
+            ConversionWarning,
+            stacklevel=5,
+        )
+    return dataclasses.replace(checked, distance=found, max_error=limit)
 
 
 def verify_distance(

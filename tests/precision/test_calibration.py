@@ -5,10 +5,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from converter import ConversionWarning, Input, load, to_trt
-from converter.errors import InputError
 from converter.calibration import samples
 from converter.calling import read_inputs
 from converter.cli import main
+from converter.errors import InputError
 
 MODEL, SHAPE = nn.Linear(4, 3).eval(), (2, 4)
 ROWS = torch.arange(20.0).reshape(5, 4)
@@ -78,6 +78,12 @@ def test_each_array_of_an_npz_is_an_item(tmp_path):
 def test_bad_data(data, message):
     with pytest.raises(InputError, match=message):
         to_trt(MODEL, SHAPE, precision="int8", calibration=data)
+
+
+def test_data_that_the_model_refuses():
+    model, ids = nn.Sequential(nn.Embedding(5, 4), MODEL).eval(), torch.tensor([0, 4])
+    with pytest.raises(InputError, match=r"On batch 2 .* aten.embedding fails in PyTorch"):
+        to_trt(model, ids, precision="int8", calibration=[ids, ids + 1])
 
 
 def test_bad_files(tmp_path):

@@ -169,6 +169,7 @@ def test_io_dtype_changes_floats_only():
     y, more = m.simulate(TAME.half(), ids)
     assert (y.dtype, more.dtype) == (torch.float16, torch.int64)
     assert "float32" not in dtypes(m, "CAST")
+    assert verify(m, model, [(2, 8), ids]).error < 0.01
     torch.testing.assert_close(y.float(), model(TAME, ids)[0], atol=5e-3, rtol=0)
 
 

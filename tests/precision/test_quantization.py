@@ -145,6 +145,11 @@ def test_the_limit_on_the_distance():
         to_trt(model, torch.randn(SHAPE) * 100, precision="int8", calibration=batches())
 
 
+def test_the_limit_applies_to_half_precision_too():
+    with pytest.raises(VerificationError, match="too far from the original"):
+        to_trt(Net(), SHAPE, precision="bf16", max_error=1e-4)
+
+
 def test_dynamic_shapes_save_and_load(tmp_path, device):
     model, data = Net(), [torch.randn(2, 3, 12, 16), torch.randn(1, 3, 8, 8)]
     m = to_trt(model, Input(min=(1, 3, 8, 8), max=(3, 3, 16, 16)), precision="int8", calibration=data)

@@ -82,7 +82,7 @@ def contraction(node: fx.Node, shape: Callable[[fx.Node], Any] | None = None) ->
 
     if name(node) == "einsum":
         terms, _, result = node.args[0].replace(" ", "").partition("->")
-        lengths = {}
+        lengths: dict[str, float] = {}
         for term, operand in zip(terms.split(","), node.args[1]):
             front, _, back = term.partition("...")
             lengths |= dict(zip(front, sizes(operand))) | dict(zip(back[::-1], sizes(operand)[::-1]))

@@ -15,7 +15,7 @@ from . import families
 from .families import at_most, is_matrix, is_pointwise, moves, name
 from .ranges import HEADROOM, peak
 
-#: From this many terms, a sum in half precision can stop growing or overflow.
+#: From this many terms, the result of a sum may not fit. Sums and means always accumulate in fp32.
 LONG = 1024
 MASK = "mask or large constant"
 _EPSILON = "tiny constant"
@@ -61,8 +61,8 @@ def _own_reason(node: fx.Node, dtype: torch.dtype) -> tuple[str, bool]:
         return _STATISTICS if summed else "exponential or power", True
     if op in families.BOUNDED:
         return "exponential or logarithm", False
-    if op in families.ACCUMULATIONS or (op in families.SUMS and _terms(node) >= LONG):
-        return "long sum or product", "mean" not in op
+    if op in families.ACCUMULATIONS or (op in ("sum", "nansum") and _terms(node) >= LONG):
+        return "long sum or product", True
     numbers = _numbers(node) if is_pointwise(node) else []
     if any(limits.max / HEADROOM < n < math.inf for n in numbers):
         return MASK, op in families.FILLS

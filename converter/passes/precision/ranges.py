@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ...errors import InputError
 from ...graph import op_name, origin
 from ..evaluate import Run, floats
 from .families import contraction, is_matrix
@@ -71,9 +72,12 @@ def measure(
     for sample in samples:
         ranges.count += 1
         run = Run(module, sample)
-        with torch.random.fork_rng(devices=[]):
-            for node in run:
-                _record(ranges, node, run)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                for node in run:
+                    _record(ranges, node, run)
+        except InputError as error:
+            raise InputError(f"On batch {ranges.count} of the data for measuring ranges, {error}") from None
     return ranges
 
 
