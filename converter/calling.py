@@ -6,6 +6,7 @@ import copy
 import inspect
 import keyword
 import math
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -137,6 +138,8 @@ def read_inputs(model: torch.nn.Module, input_shape: Any) -> Inputs:
     """Read `input_shape` as the arguments of `model`."""
     if not isinstance(model, torch.nn.Module):
         hint = "Create an instance of it" if isinstance(model, type) else "Wrap a function in a module"
+        if isinstance(model, (str, os.PathLike)):
+            hint = "Only to_trt, check and verify take an ONNX file"
         if isinstance(model, Mapping):
             hint = "If it is a state dict, create the model and call load_state_dict"
         raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}. {hint}.")

@@ -10,6 +10,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import safetensors.torch
@@ -251,19 +252,17 @@ def _find(name: str, home: str) -> Any:
 
 def _placed(function: Any, device: torch.device) -> Callable[..., Any]:
     """`function`, given its tensors as the model gave them before capture dropped their layout and device."""
-    if not isinstance(function, torch._ops.OpOverload) or (
-        function.namespace in ("aten", "prims") and function not in _READ_MEMORY
-    ):
-        return function
+    if function is on_copies:
+        return lambda op, *args, **kwargs: _call_placed(op, device, partial(on_copies, op), *args, **kwargs)
+    plain = getattr(function, "namespace", "aten") in ("aten", "prims") and function not in _READ_MEMORY
+    return function if plain else partial(_call_placed, function, device, function)
+
+
+def _call_placed(op: Any, device: torch.device, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
-    on_cpu = device.type == "cuda" and not has_kernel(function.name(), "CUDA")
-    place = torch.device("cpu") if on_cpu else device
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda t: t.to(place).contiguous(), (args, kwargs))
-        return pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), function(*args, **kwargs))
-
-    return call
+    place = torch.device("cpu") if device.type == "cuda" and not has_kernel(op.name(), "CUDA") else device
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda t: t.to(place).contiguous(), (args, kwargs))
+    return pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), function(*args, **kwargs))
 
 
 def operators(piece: TorchPiece) -> list[Any]:

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import nn
+from torch._higher_order_ops import while_loop
+from torch._higher_order_ops.map import map as map_rows
 
 from converter import (
     ConversionWarning,
@@ -205,6 +207,40 @@ def test_branches_that_stay_in_pytorch():
         assert_matches(m, model, torch.rand(3, 4) * sign)
 
 
+def test_loops_that_stay_in_pytorch():
+    def function(x, a, b):
+        _, y = while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, warp(y, 0.5)), (torch.tensor(0), a(x)))
+        return b(map_rows(lambda row: warp(row, 2.0), y))
+
+    m, model = split(Layers(function), (3, 4), verify=False)
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(m.simulate(x), model.b(warp(warp(warp(warp(model.a(x), 0.5), 0.5), 0.5), 2.0)))
+
+
+@torch.library.custom_op("opaque::double_", mutates_args=["x"])
+def double_(x: torch.Tensor) -> None:
+    x.view(-1).mul_(2)
+
+
+def test_an_operator_that_writes_its_argument():
+    def function(x, a, b):
+        y = a(x)
+        before, turned = y + 0, warp(y, 1.0).t().contiguous()
+        double_(y)
+        double_(turned)
+        return b(y) + before, turned
+
+    m, model = split(Layers(function), (3, 4))
+    assert_matches(m, model, torch.randn(3, 4))
+
+
+def test_a_model_on_the_device(device):
+    model = Layers(lambda x, a, b: b(warp(a(x), 1.0) + torch.rand(4, device=x.device).floor())).to(device)
+    m, _ = split(model, x := torch.randn(3, 4, device=device))
+    assert m.report.verification.ran_on == "engine"
+    torch.testing.assert_close(m(x), model(x))
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -303,6 +339,11 @@ def test_shapes_that_depend_on_data(function):
     m, model = split(Layers(function), (6, 4))
     for _ in range(3):
         assert_matches(m, model, torch.randn(6, 4))
+
+
+def test_a_size_with_no_bound_stays_in_pytorch():
+    m, _ = split(Layers(lambda x, a, b: b(a(x).repeat_interleave((x[:, 0] > 0) + 1, dim=0))), (6, 4))
+    assert layout(m) == "EP" and "no known bound" in str(m.report)
 
 
 def test_nms_can_be_kept_with_an_engine_after_it():

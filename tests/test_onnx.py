@@ -57,8 +57,8 @@ def exported(net, tmp_path_factory):
 
 @pytest.fixture
 def written(tmp_path):
-    def write(signature, body, weights="", functions=""):
-        header = '<ir_version: 9, opset_import: ["" : 19, "my" : 1]>'
+    def write(signature, body, weights="", functions="", opset=19):
+        header = f'<ir_version: 10, opset_import: ["" : {opset}, "my" : 1]>'
         text = f"{header} g {signature} {weights and f'<{weights}>'} {{ {body} }} {functions}"
         onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
         return tmp_path / "model.onnx"
@@ -137,6 +137,24 @@ def test_fixed_shapes_and_dtypes_come_from_the_file(written):
     assert to_trt(path, {"scale": (3,)}).report.precision == "fp16"
     with pytest.raises(InputError, match="already in fp16"):
         to_trt(path, {"scale": (3,)}, precision="fp32")
+
+
+def test_attention_builds_as_either_exporter_writes_it(written):
+    signature = "(float[2,4,12,16] x, float[2,1,12,12] mask) => (float[2,4,12,16] y)"
+    assert to_trt(
+        written(signature, "k = Tanh(x) y = Attention(x, k, x, mask)", opset=23)
+    ).report.verification
+    with pytest.raises(UnsupportedError, match="query is also its key"):
+        to_trt(written(signature, "k = Identity(x) y = Attention(x, k, x, mask)", opset=23))
+    body = """k = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, k) m = Add(s, mask) p = Softmax(m)
+        bad = IsNaN(p) safe = Where(bad, zero, p) y = MatMul(safe, x)"""
+    assert to_trt(written(signature, body, "float zero = {0}"), precision="fp16").report.verification
+
+
+def test_a_range_that_the_file_cannot_run(written):
+    path = written("(float[n] x) => (float[2,2] y)", "y = Reshape(x, shape)", "int64[2] shape = {2, 2}")
+    with pytest.raises(InputError, match=r"fails in ONNX Runtime itself.*x: \(8,\)"):
+        to_trt(path, Input(min=(4,), opt=(4,), max=(8,)))
 
 
 def test_a_quantized_file(written):

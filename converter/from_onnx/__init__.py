@@ -11,7 +11,7 @@ from .. import cached_build, pipeline, progress, verification
 from ..builder import choose_backend, choose_targets
 from ..calling import Inputs
 from ..engine import Binding
-from ..errors import InputError
+from ..errors import BuildError, InputError
 from ..execution import Executor
 from ..program import Program
 from ..report import Verification
@@ -48,11 +48,20 @@ def convert(path: str | os.PathLike[str], input_shape: Any, options: Options) ->
     profile: Any = {name: [end[name] for end in ends] for name, spec in inputs.tensors.items() if spec.axes}
     if options.weight_budget is not None:
         builder.config.set_flag(builder.backend.trt.BuilderFlag.WEIGHT_STREAMING)
-    engine = cached_build.build(builder, network, given, outputs, profile)
+    try:
+        engine = cached_build.build(builder, network, given, outputs, profile)
+    except BuildError as error:
+        # The usual cause is a range that the model cannot run, and the reference says that better.
+        for end in ("min", "max") if reference and inputs.axes else ():
+            reference(inputs.examples(inputs.sizes(end)))  # type: ignore[misc]
+        cause, _, cure = str(error).rpartition("\n")
+        if "fallback" in cure:
+            cure = "Try other shapes or another precision, or convert the PyTorch model itself."
+        raise BuildError(f"{cause}\n{cure}") from None
     engine = dataclasses.replace(engine, network=network, weight_budget=options.weight_budget)
     program = Program(given, outputs, (engine,), inputs.axes, calling=dataclasses.asdict(inputs.calling))
     precision = pipeline.judged_as(dataclasses.replace(options, precision=halves.coarsest(model)))
-    checked = reference and _verify(program, reference, inputs, precision)
+    checked = _verify(program, reference, inputs, precision) if reference else None
     report = pipeline.summarize(program, source.path.name, precision, started)
     report = dataclasses.replace(report, verification=checked, weight_budget=options.weight_budget)
     return dataclasses.replace(program, report=report.to_dict())

@@ -39,6 +39,7 @@ def lower(model: onnx.ModelProto, folder: Path, precision: str) -> None:
     large = _beyond_fp16(graph, folder, activations) if precision == "fp16" else set()
     # TensorRT looks for a quantized layer's Q/DQ nodes right beside it.
     dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    softmaxes = {node.output[0] for node in graph.node if node.op_type == "Softmax"}
     nodes: list[onnx.NodeProto] = []
     computed: set[str] = set()
     cast: set[str] = set()
@@ -51,8 +52,10 @@ def lower(model: onnx.ModelProto, folder: Path, precision: str) -> None:
         operands = floats.intersection(data)
         varying = operands & activations
         wanted = node.op_type in _PRODUCTS or (node.op_type in _FOLLOWERS and varying <= computed)
+        # TensorRT fails to fuse attention if the usual guard against NaN has another dtype than the product.
+        wanted |= node.op_type in ("IsNaN", "Where") and bool(varying) and varying <= softmaxes
         squares = node.op_type == "Mul" and len(set(node.input)) == 1
-        typed = node.output[0] in floats and node.domain in ("", "ai.onnx")
+        typed = (node.output[0] in floats or node.op_type == "IsNaN") and node.domain in ("", "ai.onnx")
         nodes.append(node := graphs.copied(node))
         if not (varying and wanted and typed) or squares or operands & large or operands & dequantized:
             continue

@@ -38,6 +38,7 @@ def parse(model: onnx.ModelProto, path: Path, options: Options) -> tuple[Builder
         if not rest.graph.output:
             break
         if parser.parse(rest.SerializeToString(), str(path)):
+            _allow_plain_attention(builder)
             network = simulator.read(builder.network, builder.backend.trt)
             reasons |= _shaped_by_data(network, rest)
             break
@@ -46,17 +47,34 @@ def parse(model: onnx.ModelProto, path: Path, options: Options) -> tuple[Builder
             if reasons:
                 break
             described = _tidy(parser.get_error(0).desc()) if parser.num_errors else "no reason given"
+            if "initializer" in described:
+                kinds = {onnx.TensorProto.DataType.Name(t.data_type).lower() for t in model.graph.initializer}
+                described = f"it refuses a weight. Their dtypes are: {', '.join(sorted(kinds))}."
             raise BuildError(f"TensorRT's parser cannot read {path}: {described}\nExport it again.")
         reasons |= found
     builder.take_errors()
     return builder, network, _support(model, reasons, path)
 
 
+def _allow_plain_attention(builder: Builder) -> None:
+    """Or the build fails wherever TensorRT has no fused kernel, as in fp32."""
+    trt = builder.backend.trt
+    for layer in map(builder.network.get_layer, range(builder.network.num_layers)):
+        if layer.type == getattr(trt.LayerType, "ATTENTION_INPUT", None):
+            bare, layer.__class__ = layer.__class__, trt.IAttentionInputLayer
+            layer.attention.decomposable = True
+            layer.__class__ = bare
+
+
 def _screen(model: onnx.ModelProto, parser: Any, backend: str) -> dict[str, str]:
     """What must not reach the parser. It takes an unknown node for a plugin, and TensorRT-RTX has none."""
     functions = {(function.domain, function.name) for function in model.functions}
     reasons = {}
+    same: dict[str, str] = {}
     for node in graphs.all_nodes(model):
+        sources = [same.get(name, name) for name in node.input]
+        if node.op_type == "Identity":
+            same.update(zip(node.output, sources))
         # The parser ignores domains, so it would mistake another library's operator for ONNX's.
         foreign = node.domain not in ("", "ai.onnx") and not node.op_type.startswith("TRT_")
         plugin = any(attribute.name.startswith("plugin_") for attribute in node.attribute)
@@ -64,6 +82,8 @@ def _screen(model: onnx.ModelProto, parser: Any, backend: str) -> dict[str, str]
             continue
         if node.op_type in _SELECTING:
             reasons[node.name] = _FROM_DATA
+        elif backend == "rtx" and node.op_type == "Attention" and len(set(sources[:2])) == 1:
+            reasons[node.name] = "its query is also its key, which crashes TensorRT-RTX's builder"
         elif backend == "rtx" and (plugin or (foreign and node.domain != "trt")):
             reasons[node.name] = "it needs a plugin, and TensorRT-RTX has none"
         elif backend == "rtx" and not parser.supports_operator(node.op_type):
@@ -94,6 +114,8 @@ def _without(model: onnx.ModelProto, failed: dict[str, str]) -> onnx.ModelProto:
     ends |= {value.name for value in graph.output}
     outputs = [name for node in kept for name in node.output if name and name in ends]
     outputs = [graphs.copied(declared.get(name, onnx.ValueInfoProto(name=name))) for name in outputs]
+    for value in outputs:  # the parser works the real type out, but complains of a missing one
+        value.type.tensor_type.elem_type = value.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
     del graph.output[:]
     graph.output.extend(outputs)
     graphs.set_nodes(graph, kept)
@@ -104,7 +126,7 @@ def _without(model: onnx.ModelProto, failed: dict[str, str]) -> onnx.ModelProto:
 
 
 def _errors(parser: Any, model: onnx.ModelProto) -> dict[str, str]:
-    names, found = {node.name for node in graphs.all_nodes(model)}, {}
+    names, found = {node.name for node in graphs.all_nodes(model)}, dict[str, str]()
     for error in map(parser.get_error, range(parser.num_errors)):
         name = error.node_name()
         if name not in names:  # the one error that the parser gives without its node

@@ -105,7 +105,7 @@ def _group(cutter: Cutter, work: Sequence[fx.Node], reasons: dict[fx.Node, str])
     """FX's partitioner on the dependencies between the calls, and then an order to run the groups in."""
     known = set(work)
     needs = {node: known.intersection(cutter.reads(node, node not in reasons)) for node in work}
-    outline, twins = fx.Graph(), {}
+    outline, twins = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in work:
         twins[node] = outline.call_function(max, tuple(twins[source] for source in needs[node]))
     outline.output(tuple(twins[node] for _, node in cutter.results if node in twins))
@@ -132,7 +132,7 @@ def _group(cutter: Cutter, work: Sequence[fx.Node], reasons: dict[fx.Node, str])
             waiting = [node for node in waiting if node not in done]
         if engines:
             key = next(
-                k for k, nodes in engines.items() if set().union(*map(needs.get, nodes)) <= {*done, *nodes}
+                k for k, nodes in engines.items() if {s for n in nodes for s in needs[n]} <= {*done, *nodes}
             )
             stages.append(Stage(True, engines.pop(key)))
             done.update(stages[-1].nodes)
