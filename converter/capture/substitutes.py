@@ -5,10 +5,14 @@ A substitute returns `NotImplemented` for the calls that are traced well as they
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+
+from ..graph import surely
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 
@@ -82,3 +86,37 @@ def _tensor_split(input: torch.Tensor, sections: Any = None, dim: int = 0, **res
 @_instead_of(torch.narrow, torch.Tensor.narrow)
 def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> Any:
     return input.narrow(dim, start.item(), length) if isinstance(start, torch.Tensor) else NotImplemented
+
+
+def _pool_whole_axes(
+    kind: str,
+    rank: int,
+    input: torch.Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """`avg_pool2d(x, x.shape[2:])` and the like, as adaptive pooling."""
+
+    def per_axis(value: Any) -> list[Any]:
+        values = list(value) if isinstance(value, (list, tuple)) else [value]
+        return values * rank if len(values) == 1 else values
+
+    kernel, counts = per_axis(kernel_size), []
+    if not _dynamic(*kernel) or rest or any(per_axis(padding)) or options.get("divisor_override"):
+        return NotImplemented
+    for size, k, step in zip(
+        input.shape[-rank:], kernel, kernel if stride is None else per_axis(stride) or kernel
+    ):
+        whole = surely(k == size)
+        if not whole and not (surely(k == 1) and surely(step == 1)):
+            return NotImplemented
+        counts.append(1 if whole else size)
+    return getattr(F, f"adaptive_{kind}_pool{rank}d")(input, counts)
+
+
+for _kind in ("avg", "max"):
+    for _rank in (1, 2, 3):
+        SUBSTITUTES[getattr(F, f"{_kind}_pool{_rank}d")] = functools.partial(_pool_whole_axes, _kind, _rank)

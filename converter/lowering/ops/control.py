@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,12 @@ from torch import fx
 
 from ...errors import Unsupported
 from ..dispatch import run_graph
+from ..layers import align, where
 from ..network import current
 from ..registry import rule
 from ..tensor import Tensor, same_shape
+
+_IN_BRANCH = contextvars.ContextVar("in_branch", default=False)
 
 
 def _flag(value: Any) -> Tensor:
@@ -35,24 +39,31 @@ def cond(
         predicate = bool(predicate.value)
     if isinstance(predicate, (bool, int)):
         return _run(if_true if predicate else if_false, operands)
-    net = current()
+    net, flag = current(), _flag(predicate)
+    if _IN_BRANCH.get() and not all(net.sizes.fixed(x.shape) for x in operands if isinstance(x, Tensor)):
+        # TensorRT-RTX 1.7 does not build nested conditionals of dynamic shapes, so both branches run.
+        return [where(flag, a, b) for a, b in _pairs(_run(if_true, operands), _run(if_false, operands))]
     conditional = net.raw.add_if_conditional()
-    conditional.set_condition(_flag(predicate).trt)
+    conditional.set_condition(flag.trt)
 
     def entered(x: Any) -> Any:
         """Only what reads an input of the conditional is skipped. Weights have to stay constants."""
         is_computed = isinstance(x, Tensor) and x.value is None
         return net.output(conditional.add_input(x.trt), x.shape) if is_computed else x
 
-    # Each branch gets its own inputs, so that the two never share a layer, such as a cast.
-    branches = [_run(module, [entered(x) for x in operands]) for module in (if_true, if_false)]
-    results = []
-    for a, b in zip(*branches):
-        if not same_shape(a.shape, b.shape):
-            raise Unsupported("its branches give different shapes, so the result's shape depends on data")
-        dtype = torch.promote_types(a.dtype, b.dtype)
-        results.append(net.output(conditional.add_output(a.to(dtype).trt, b.to(dtype).trt), a.shape))
-    return results
+    token = _IN_BRANCH.set(True)
+    try:
+        # Each branch gets its own inputs, so that the two never share a layer, such as a cast.
+        branches = [_run(module, [entered(x) for x in operands]) for module in (if_true, if_false)]
+    finally:
+        _IN_BRANCH.reset(token)
+    return [net.output(conditional.add_output(a.trt, b.trt), a.shape) for a, b in _pairs(*branches)]
+
+
+def _pairs(if_true: Sequence[Tensor], if_false: Sequence[Tensor]) -> list[list[Tensor]]:
+    if not all(same_shape(a.shape, b.shape) for a, b in zip(if_true, if_false)):
+        raise Unsupported("its branches give different shapes, so the result's shape depends on data")
+    return [align(a, b) for a, b in zip(if_true, if_false)]
 
 
 @rule(torch.ops.higher_order.while_loop)

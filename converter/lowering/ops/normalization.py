@@ -9,7 +9,7 @@ import torch
 
 from ...errors import Unsupported
 from ...graph import Size, surely
-from ..layers import full, mask, reduce, unary, where
+from ..layers import mask, reduce, unary, where
 from ..registry import rule
 from ..tensor import Tensor
 from .spatial import per_channel

@@ -10,12 +10,16 @@ from typing import Any
 import torch
 
 from ...errors import Unsupported
+from ..dispatch import call
 from ..layers import activation, concat
 from ..registry import rule
 from ..tensor import Tensor
 from .matmul import linear
 
 aten = torch.ops.aten
+
+#: With fewer hidden features than this, TensorRT-RTX 1.7 can take minutes to build a counted loop.
+_NARROW = 16
 
 
 @dataclass
@@ -58,13 +62,30 @@ def _step(cell: _Cell, from_input: Tensor, states: Sequence[Tensor], weights: _W
     return [hidden if weights.projection is None else linear(hidden, weights.projection, None), *rest]
 
 
+def _loop(length: Tensor, counted: bool) -> Any:
+    """A loop of `length` steps, which either TensorRT counts or the loop itself."""
+    net = length.net
+    loop = net.raw.add_loop()
+    if counted:
+        loop.add_trip_limit(length.trt, net.trt.TripLimit.COUNT)
+    else:
+        counter = loop.add_recurrence(net.constant(0, torch.int32).trt)
+        step = net.output(counter, ())
+        counter.set_input(1, (step + 1).trt)
+        loop.add_trip_limit((step < length).trt, net.trt.TripLimit.WHILE)
+    return loop
+
+
 def _sweep(
     cell: _Cell, x: Tensor, axis: int, states: list[Tensor], weights: _Weights, reverse: bool
 ) -> list[Tensor]:
     """One layer in one direction: its output at every step along `axis`, then its last states."""
-    net, kinds = x.net, x.net.trt.LoopOutput
-    loop, length = net.raw.add_loop(), net.constant(x.shape[axis], torch.int32)
-    loop.add_trip_limit(length.trt, net.trt.TripLimit.COUNT)
+    net, kinds, counted = x.net, x.net.trt.LoopOutput, states[0].shape[1] >= _NARROW
+    if reverse and not counted:  # only a counted loop can run backwards
+        output, *last = _sweep(cell, call(aten.flip.default, x, [axis]), axis, states, weights, False)
+        return [call(aten.flip.default, output, [axis]), *last]
+    length = net.constant(x.shape[axis], torch.int32)
+    loop = _loop(length, counted)
     item = net.output(loop.add_iterator(x.trt, axis, reverse), (x.shape[1 - axis], x.shape[2]))
     # As one product before the loop, this would hold every gate for the whole sequence in memory.
     share = linear(item, weights.input, weights.input_bias)
