@@ -8,6 +8,7 @@ Memory is the builder's figure. Times are of this process's CPU, for `to_trt` wi
 from __future__ import annotations
 
 import argparse
+import contextlib
 import sys
 import time
 from typing import Any
@@ -36,19 +37,14 @@ def convert(
     return converted.report, time.process_time() - started
 
 
-def curve(model: Any, shape: tuple[int, ...], whole: int) -> list[tuple[float, float]]:
-    """Memory in MiB and extra FLOPs in percent, for ever smaller budgets until one is refused."""
-    points, budget, last = [], whole, False
-    while True:
-        try:
-            report = convert(model, shape, budget)[0]
-        except BudgetError as error:
-            budget, last = error.smallest, True
-            continue
-        points.append((report.activation_bytes / MIB, 100 * report.extra_flops))
-        if last:
-            return sorted(set(points))
-        budget = int(0.6 * report.activation_bytes)
+def curve(model: Any, shape: tuple[int, ...], whole: Any, fitted: Any) -> list[tuple[float, float]]:
+    """Memory in MiB and extra FLOPs in percent, at budgets around that of the report `fitted`."""
+    reports = [whole, fitted]
+    for factor in (4, 1.75, 0.7):
+        if (budget := int(factor * fitted.memory.budget)) < whole.activation_bytes:
+            with contextlib.suppress(BudgetError):
+                reports.append(convert(model, shape, budget)[0])
+    return sorted((report.activation_bytes / MIB, 100 * report.extra_flops) for report in reports)
 
 
 def plot(curves: dict[str, list[tuple[float, float]]], path: str) -> None:
@@ -59,9 +55,7 @@ def plot(curves: dict[str, list[tuple[float, float]]], path: str) -> None:
     for name, points in curves.items():
         axes.plot(*zip(*points), marker="o", label=name)
     axes.set(xlabel="activation memory, MiB", ylabel="extra FLOPs, %", xscale="log")
-    axes.set_yscale("symlog", linthresh=10)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path)
@@ -94,7 +88,7 @@ def main() -> int:
         tiles = ", ".join("×".join(map(str, split.parts)) for split in report.splits)
         rows.append([name, *sizes, f"{report.extra_flops:.1%}", *times, "yes" if met else "NO", tiles])
         if args.plot:
-            curves[name] = curve(model, shape, whole.activation_bytes)
+            curves[name] = curve(model, shape, whole, report)
     print("\n".join(table(rows)))
     for name, points in curves.items():
         print(name, ", ".join(f"{size:.1f} MiB at {extra:.1f}%" for size, extra in points))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -185,16 +186,20 @@ class _Search:
             self.attempts[plan.stages] = _Attempt(plan, build_engine(piece, self.options, self.guards), extra)
         return self.attempts[plan.stages]
 
-    def obstacle(self, attempt: _Attempt) -> fx.Node:
-        """The step at which most is alive; or, if that is a tile, a step beside its stage that needs all."""
-        layout, profile = self.layout, self.planner.profile(attempt.plan.stages)
-        worst = int(profile.argmax())
-        for stage in (stage for stage in attempt.plan.stages if stage.start <= worst < stage.stop):
-            cut = {dimension for dimension, _ in stage.cuts}
-            for place, boundary in ((stage.stop, stage.stop), (stage.start - 1, stage.start)):
-                if self.planner.held[boundary] and not cut <= layout.axes[layout.steps[place]].keys():
-                    return layout.steps[place]
-        return layout.steps[worst]
+    def obstacle(self) -> tuple[fx.Node, str]:
+        """The step that keeps the leanest plan from being leaner, and why."""
+        layout, planner = self.layout, self.planner
+        stages = self._lean_plans[-1].stages
+        profile = planner.profile(stages) - planner.scratch
+        tiled = {node for stage in stages for node in layout.steps[stage.start : stage.stop]}
+        uncut = [
+            node not in tiled and set(layout.axes[node].values()) <= {1, SUMMED} for node in layout.steps
+        ]
+        whole = (planner.whole - planner.scratch) * uncut
+        if whole.max() >= profile.max() / 2:
+            why = f"It cannot be computed in tiles, and {memory(whole.max())} of tensors are alive at it."
+            return layout.steps[whole.argmax()], why
+        return layout.steps[profile.argmax()], "Smaller tiles save no more there."
 
     def steps(self, attempt: _Attempt) -> list[Step]:
         before, after = self.planner.whole, self.planner.profile(attempt.plan.stages)
@@ -211,21 +216,16 @@ def _refusal(
     layer = ""
     if reserved:
         lines.append(f"Of that, {memory(reserved)} is tensors that pass between engines and PyTorch.")
-    search, attempt = max(zip(searches, found), key=lambda pair: pair[1].size, default=(None, None))
-    if search and attempt and search.layout.steps:
-        node = search.obstacle(attempt)
+    search = max(zip(searches, found), key=lambda pair: pair[1].size)[0] if searches else None
+    if search and search.layout.steps:
+        node, why = search.obstacle()
+        node = node.args[0] if node.target is operator.getitem else node
         layer = _name(node)
-        lines.append(f"In the way is {op_name(node)} {origin(node)}")
-        lines.append(_why(search.layout, node, attempt.plan))
+        lines += [f"In the way is {op_name(node)} {origin(node)}", why]
+        if scratch := search.planner.scratch:
+            lines.append(f"The builder adds about {memory(scratch)} of workspace.")
     lines.append(f"Pass memory_budget='{_rounded_up(smallest)}', or use smaller inputs or a lower precision.")
     return BudgetError("\n".join(lines), smallest, layer)
-
-
-def _why(layout: Layout, node: fx.Node, plan: Plan) -> str:
-    size = memory(max(map(costs.tensor_bytes, [node, *node.all_input_nodes[:1]])))
-    if any(stage.start <= layout.place[node] < stage.stop for stage in plan.stages):
-        return "It is already cut into tiles, and smaller ones would save no more."
-    return f"It needs a tensor of {size} whole, with what must be kept for later layers."
 
 
 def _rounded_up(size: int) -> str:

@@ -162,8 +162,8 @@ def _shape(node: fx.Node) -> tuple[int, ...]:
 def _record(node: fx.Node) -> Conv:
     given = arguments(node)
     x, padding = given["input"], val(given["padding"])
-    if kind(x) == "pad" and origin(x) == origin(node):  # the layer's own padding_mode
-        x, padding = x.args[0], val(x.args[1])[-2::-2]
+    if kind(x) == "pad" and origin(x).module == origin(node).module and not any(padding):
+        x, padding = x.args[0], [*val(x.args[1]), *[0] * 6][: 2 * len(padding)][-2::-2]  # its padding_mode
     channels, *amounts = _measures(node)
     return Conv(
         name_of(node),

@@ -123,11 +123,11 @@ BLOCKS = [convolution, convolution, same, transposed, pool, resize, pad, shuffle
 BLOCKS += [halves, channels_last, whole_image]
 
 
-def network(seed, blocks=BLOCKS):
+def network(seed, blocks=BLOCKS, ranks=(1, 2, 2, 3)):
     """A network of five blocks that accepts the input that comes with it, whose sizes are odd."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    rank = rng.choice([1, 2, 2, 3])
+    rank = rng.choice(ranks)
     sizes = [[61, 97, 131], [23, 31, 45], [11, 13, 17]][rank - 1]
     x = y = torch.randn(rng.choice([1, 3]), 4, *_each(rng, rank, *sizes))
     model = nn.Sequential()

@@ -72,7 +72,9 @@ class Planner:
         # The inputs and outputs are the caller's memory, unless they are converted to another dtype.
         outputs = layout.last_use >= count
         self.own = np.where(outputs, [_converted(node) for node in layout.steps], 1) * layout.bytes
-        self.kept = np.where(outputs & [len(node.users) == 1 for node in layout.steps], 0, self.own)
+        self.kept = np.where(
+            outputs & np.array([len(node.users) == 1 for node in layout.steps], bool), 0, self.own
+        )
         self.reads = np.array([_input_bytes(node) for node in layout.steps], float)
         self.reads_step = np.zeros((count, count), bool)
         for i, node in enumerate(layout.steps):
