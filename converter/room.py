@@ -6,6 +6,7 @@ import os
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from .errors import InputError
 from .graph import largest, op_name, origin, val
@@ -23,6 +24,8 @@ def check_room(module: fx.GraphModule, verifying: bool) -> None:
     for node in module.graph.nodes:
         tensor = val(node)
         if node.op != "call_function" or not isinstance(tensor, torch.Tensor):
+            continue
+        if has_free_unbacked_symbols(tensor):  # PyTorch may bound such a size only by the largest int64
             continue
         try:
             shape, count = tuple(map(largest, tensor.shape)), largest(tensor.numel())

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from converter import ConversionError
 from tests.rules.exact import DTYPES, at_every_size, exactly, numbers
 
 
@@ -32,6 +33,11 @@ def test_a_constant_cut_to_a_dynamic_length():
     at_every_size(
         lambda x: (table[: x.shape[0]] + x, table[-x.shape[0] :]), lambda n: [numbers(n, 2)], [1, 4, 16]
     )
+
+
+def test_a_replacement_that_fits_only_some_sizes_is_refused():
+    with pytest.raises(ConversionError, match="fails in PyTorch"):
+        at_every_size(lambda x: x.slice_scatter(x * 2, 0, 0, 4), lambda n: [numbers(n, 2)], [2, 3, 6])
 
 
 def test_rank_0_and_empty():

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ...errors import Unsupported
 from ...graph import Size, surely
 from ..layers import iota, take
 from ..registry import rule
@@ -128,6 +129,9 @@ def select_scatter(x: Tensor, new: Tensor, dim: int, index: Size) -> Tensor:
 
 
 def _replace(x: Tensor, new: Tensor, axis: int, start: Size, count: Size, step: Size) -> Tensor:
+    # PyTorch compares these only when it runs, so a dynamic size needs the guard that this records.
+    if any(a != b for a, b in zip(new.shape, replaced(x.shape, axis, count))):
+        raise Unsupported("its values do not have the shape of the part that they replace")
     if surely(count == 0):
         return x
     new, end = new.to(x.dtype), start + count
