@@ -1,6 +1,6 @@
 """Measures the figures in docs/precision.md on pretrained models. It downloads them, and needs no GPU.
 
-python benchmarks/precision.py [t5] [resnet50]
+python benchmarks/precision.py [t5] [resnet50] [pinned]
 """
 
 from __future__ import annotations
@@ -78,29 +78,33 @@ def quantized_by_pytorch(model, batches):
         return quantize_fx.convert_fx(prepared)
 
 
-def resnet50():
+def resnet50(pins=None):
     """ResNet-50 in int8, calibrated on 64 crops and judged on 300 crops of other photographs."""
     import timm
 
     model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
     calibration, test = crops(CALIBRATION_PHOTOS, 64, 0).split(4), crops(TEST_PHOTOS, 300, 1).split(4)
     full = to_trt(model, test[0].shape, verify=False)
-    m = to_trt(model, test[0].shape, precision="int8", calibration=calibration)
+    m = to_trt(model, test[0].shape, precision="int8", calibration=calibration, module_precision=pins)
     print(m.report)
-    with torch.no_grad():
-        want, ours, theirs = (
-            torch.cat([run(batch) for batch in test]).argmax(1)
-            for run in (model, m.simulate, quantized_by_pytorch(model, calibration))
-        )
-    return {
+
+    def classes(run):
+        with torch.no_grad():
+            return torch.cat([run(batch) for batch in test]).argmax(1)
+
+    want = classes(model)
+    found = {
         "weight bytes, int8 over fp32": m.report.weight_bytes / full.report.weight_bytes,
-        "top class agrees with fp32": float((ours == want).float().mean()),
-        "the same for PyTorch's quantization": float((theirs == want).float().mean()),
+        "top class agrees with fp32": float((classes(m.simulate) == want).float().mean()),
     }
+    if pins is None:
+        theirs = classes(quantized_by_pytorch(model, calibration))
+        found["the same for PyTorch's quantization"] = float((theirs == want).float().mean())
+    return found
 
 
 if __name__ == "__main__":
-    known = {"t5": t5, "resnet50": resnet50}
+    known = {"t5": t5, "resnet50": resnet50, "pinned": lambda: resnet50({"conv1": "fp16", "layer1": "fp16"})}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"of {', '.join(known)} (default: all)")
     for model in parser.parse_args().models or known:
