@@ -16,12 +16,14 @@ from .capture.copying import private_copy
 from .comparison import Comparison
 from .engine import Engine
 from .errors import InputError
+from .graph import without_autocast
 from .module import TRTModule
 from .report import Verification
 from .spec import Options
 from .support import Support
 
 
+@without_autocast()
 def to_trt(
     model: nn.Module | str | os.PathLike[str],
     input_shape: Any = None,
@@ -85,16 +87,19 @@ def to_trt(
     return TRTModule(_route(model).convert(model, input_shape, options))
 
 
+@without_autocast()
 def check(model: nn.Module | str | os.PathLike[str], input_shape: Any = None, **options: Any) -> Support:
     """Everything that `to_trt` with these options would refuse, found without building."""
     return _route(model).check(model, input_shape, Options.of(options))
 
 
+@without_autocast()
 def compare(model: nn.Module, input_shape: Any, **options: Any) -> Comparison:
     """Each module's error under these options of `to_trt`, and where it first grows. Nothing is built."""
     return pipeline.compare(model, input_shape, Options.of(options))
 
 
+@without_autocast()
 def verify(m: TRTModule, model: nn.Module | str | os.PathLike[str], input_shape: Any = None) -> Verification:
     """Check a converted model against `model` on these inputs. A mismatch raises `VerificationError`."""
     if not isinstance(m, TRTModule):

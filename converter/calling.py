@@ -75,7 +75,7 @@ class Calling:
         """The converted arguments, as far as Python can spell them."""
         last = max((i + 1 for i, name in enumerate(self.parameters) if name in self.arguments), default=0)
         kinds = dict.fromkeys(self.parameters[:last], _Parameter.POSITIONAL_OR_KEYWORD)
-        kinds |= {n: _Parameter.KEYWORD_ONLY for n in self.arguments if n not in kinds and n.isidentifier()}
+        kinds |= {n: _Parameter.KEYWORD_ONLY for n in self.arguments if n not in kinds and _is_name(n)}
         return inspect.Signature([_Parameter(name, kind) for name, kind in kinds.items()])
 
     def _spelled(self) -> str:
@@ -287,6 +287,10 @@ def _name_axes(tensors: dict[str, Input]) -> dict[str, Range]:
             if extent.min != extent.max:
                 axes[symbol], spec.axes[axis] = first, symbol
     return axes
+
+
+def _is_name(text: str) -> bool:
+    return text.isidentifier() and not keyword.iskeyword(text)
 
 
 def identifier(text: str) -> str:

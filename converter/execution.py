@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import compute_overlapping_tensors
 
 from . import simulator, torch_piece
 from .calling import dtype_name
 from .engine import Engine
 from .errors import InputError, SimulationError
+from .graph import without_autocast
 from .program import Program, TorchPiece
 from .runtime import cuda_torch
 from .runtime.checks import bind_axes
@@ -43,6 +45,7 @@ class Executor:
             return self.program.trim(outputs) if self.program.lengths else outputs
         return self._in_order(self._steps, {**tensors, **axes}, device)
 
+    @without_autocast()
     def simulate(self, tensors: Tensors) -> Tensors:
         """The program's outputs, computed on the CPU."""
         axes = self._check(tensors)
@@ -92,6 +95,13 @@ class Executor:
                     f"Input {name!r} has dtype {dtype_name(tensor.dtype)}, but the engine takes "
                     f"{dtype_name(self._dtypes[name])}. Cast it with .to({self._dtypes[name]})."
                 )
+        for written in self.program.writes:
+            for name, tensor in tensors.items():
+                if name != written and _overlap(tensors[written], tensor):
+                    raise InputError(
+                        f"The model writes to {written!r}, which shares memory with {name!r}. The engine "
+                        "takes them as separate tensors, so pass a clone of one."
+                    )
         return bind_axes(self.program, {name: tensor.shape for name, tensor in tensors.items()})
 
     def _check_handover(self, engine: Engine, values: Mapping[str, Any]) -> None:
@@ -115,6 +125,12 @@ class Executor:
                     f"{tuple(tensor.shape)}, but the traced model has {binding.dtype} {shape}. If it comes "
                     "from a torch.library operator, correct that operator's register_fake function."
                 )
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+        return False
+    return bool(compute_overlapping_tensors([a, b], symbolic=False))
 
 
 def _simulated(engine: Engine) -> _Step:

@@ -159,6 +159,15 @@ def any_size() -> contextlib.AbstractContextManager[Any]:
     return shapes_config.patch(backed_size_oblivious=True)
 
 
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """The caller's autocast block must not decide the dtypes of a trace, a reference or a simulation."""
+    with contextlib.ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
 def emit(graph: fx.Graph, like: fx.Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
     """Add a call at the graph's insertion point, with its fake value and the other metadata of `like`."""
     node = graph.call_function(op, args, kwargs)

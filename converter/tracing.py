@@ -50,6 +50,8 @@ def publish(captured: Capture, flat: fx.GraphModule) -> fx.GraphModule:
     graph, calling = fx.Graph(), captured.inputs.calling
     tensors: dict[str, fx.Node] = {}
     signature = calling.signature().parameters
+    if odd := [name for name in calling.arguments if name not in signature]:
+        raise InputError(f"A graph cannot take the keyword {odd[0]!r}. Use a name that is valid in Python.")
     for name in signature:
         # From the first parameter that has a default on, Python needs one for each.
         optional = name in calling.defaults or any(node.args for node in graph.nodes)
@@ -57,8 +59,10 @@ def publish(captured: Capture, flat: fx.GraphModule) -> fx.GraphModule:
             name, default_value=calling.defaults.get(name) if optional else inspect.Signature.empty
         )
     for name, node in zip(signature, list(graph.nodes)):
-        if name in calling.arguments:
-            _unpack(graph, calling.arguments[name], node, tensors)
+        tree = calling.arguments.get(name, {"kind": "value", "value": calling.defaults.get(name)})
+        if _has_literals(tree):
+            graph.call_function(check_literals, (name, json.dumps(tree), node))
+        _unpack(graph, tree, node, tensors)
     inputs = [tensors[name] for name in captured.inputs.tensors]
     guards = captured.guards.settle(functools.partial(_agrees, captured, flat))
     shapes = [(b.name, b.dtype, b.shape) for b in captured.input_bindings()]
@@ -75,6 +79,12 @@ def publish(captured: Capture, flat: fx.GraphModule) -> fx.GraphModule:
     graph.output(_pack(graph, calling.result, outputs))
     module = fx.GraphModule(flat, graph, class_name=type(captured.model).__name__)
     return copy.deepcopy(module).eval()
+
+
+def _has_literals(tree: Tree) -> bool:
+    if "items" in tree:
+        return any(_has_literals(item) for _, item in tree["items"])
+    return tree["kind"] != "tensor"
 
 
 def _unpack(graph: fx.Graph, tree: Tree, node: fx.Node, tensors: dict[str, fx.Node]) -> None:
@@ -119,6 +129,13 @@ def check_inputs(expected: str, *tensors: torch.Tensor) -> None:
     if not any(isinstance(tensor, fx.Proxy) for tensor in tensors):
         program = _expectations(expected)
         check_shapes(program, {b.name: tuple(t.shape) for b, t in zip(program.inputs, tensors)})
+
+
+@fx.node.has_side_effect
+def check_literals(name: str, tree: str, value: Any) -> None:
+    """Numbers, flags and the like are built into a traced graph too."""
+    if not isinstance(value, fx.Proxy):
+        structure.match(json.loads(tree), value, {}, (name,))
 
 
 @functools.lru_cache(maxsize=256)

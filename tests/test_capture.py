@@ -1,8 +1,12 @@
+import collections
 import copy
 import dataclasses
+import random
 import subprocess
 import sys
+import types
 
+import numpy as np
 import pytest
 import torch
 from torch import fx, nn
@@ -208,6 +212,115 @@ def test_a_model_that_keeps_state_is_refused_and_left_alone(step):
     with pytest.raises(ConversionError, match="keeps no state"):
         to_trt(model, (3,), verify=False)
     assert not model.total.any() and not model.plain.any() and not model.count and not model.history
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [collections.deque, lambda: types.SimpleNamespace(items=[]), lambda: Result([], ""), lambda: {"a": []}],
+    ids=["deque", "namespace", "dataclass", "nested"],
+)
+def test_state_inside_an_attribute_is_refused_and_left_alone(hold):
+    def items(held):
+        if isinstance(held, collections.deque):
+            return held
+        return next(iter((held if isinstance(held, dict) else vars(held)).values()))
+
+    model = Stateful(lambda self, x: items(self.held).append(x) or items(self.held)[0] + x).eval()
+    model.held = hold()
+    with pytest.raises(ConversionError, match="keeps no state"):
+        to_trt(model, (3,), verify=False)
+    assert not items(model.held)
+
+
+def test_state_made_of_integer_inputs_is_refused():
+    model = Stateful(lambda self, x: self.history.append(x) or self.history[0] + x).eval()
+    with pytest.raises(ConversionError, match="keeps no state"):
+        to_trt(model, torch.arange(3), verify=False)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand], ids=["python", "numpy"])
+def test_a_random_number_from_outside_torch_is_not_built_in(draw):
+    with pytest.raises(ConversionError, match="random'"):
+        to_trt(Fn(lambda x: x * draw()).eval(), (3,), verify=False)
+    converts(lambda x: x if draw() > 2 else x * 2, torch.randn(3))  # as LayerDrop does in eval mode
+
+
+def test_a_failed_trace_leaves_the_buffers_alone():
+    model = Stateful(lambda self, x: self.total.add_(1) + torch.from_numpy(x.numpy())).eval()
+    with pytest.raises(ConversionError, match="cannot be traced"):
+        to_trt(model, (3,))
+    assert not model.total.any()
+
+
+class Features(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.found = nn.Sequential(nn.Linear(3, 3), nn.ReLU()), {}
+
+    def forward(self, x):
+        return self.body(x) + self.found["first"]
+
+
+def test_a_hook_that_closes_over_the_model_reaches_its_copy():
+    model = Features().eval()
+    model.body[0].register_forward_hook(lambda _, args, y: model.found.update(first=y))
+    model(torch.ones(2, 3))
+    before = model.found["first"]
+    m = to_trt(model, (2, 3))
+    assert model.found["first"] is before
+    assert_matches(m, model, torch.randn(2, 3))
+
+
+def test_a_hook_that_reaches_the_model_from_outside_is_refused():
+    model = Features().eval()
+    outside = types.SimpleNamespace(model=model)
+    model.body[0].register_forward_hook(lambda _, args, y: outside.model.found.update(first=y))
+    model(torch.ones(2, 3))
+    before = model.found["first"]
+    with pytest.raises(ConversionError, match="from outside it"):
+        to_trt(model, (2, 3))
+    assert model.found["first"] is before
+
+
+def test_a_patched_forward_runs_in_eval_mode():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    inner = model[1].forward
+    model[1].forward = lambda x: inner(x) * 2
+    with pytest.warns(ConversionWarning, match="training mode"):
+        m = to_trt(model, (4, 3))
+    assert not model[1].running_mean.any()
+    assert_matches(m, model.eval(), torch.randn(4, 3))
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, lambda: torch.autocast("cpu")], ids=["inference", "autocast"]
+)
+def test_the_callers_mode_changes_nothing(mode):
+    x = torch.randn(2, 3)
+    with mode():
+        model = nn.Linear(3, 3).eval()
+        found = to_trt(model, x).simulate(x)
+    with torch.no_grad():
+        torch.testing.assert_close(found, model(x))
+
+
+def test_modules_may_have_any_name():
+    names = ["graph", "code", "a b", "class", "0"]
+    model = nn.Sequential(collections.OrderedDict((name, nn.Linear(3, 3)) for name in names))
+    converts(model, torch.randn(2, 3))
+
+
+def test_a_traced_graph_refuses_literals_that_it_was_not_traced_for():
+    class Model(nn.Module):
+        def forward(self, x, scale=1.0, shift=0, mask=None):
+            return x * scale * mask + shift
+
+    x = torch.randn(3)
+    traced = trace(Model().eval(), {"x": x, "scale": 2.0, "mask": x})
+    torch.testing.assert_close(traced(x, 2.0, mask=x), x * 2 * x)
+    for other in ({"scale": 3.0}, {}, {"scale": 2.0, "shift": 1}):
+        with pytest.raises(ConversionError, match="built into"):
+            traced(x, mask=x, **other)
 
 
 def test_a_model_that_only_caches_converts():

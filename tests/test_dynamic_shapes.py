@@ -93,6 +93,12 @@ def test_a_branch_that_makes_no_difference_leaves_no_guard(fn):
     assert m.report.guards == ()
 
 
+def test_a_branch_is_not_dropped_for_agreeing_where_the_other_axes_are_one():
+    model = Fn(lambda x: x.mean(1) if x.shape[0] == 1 else x.sum(1)).eval()
+    with pytest.raises(ConversionError, match="takes another path"):
+        to_trt(model, Input(min=(1, 1), max=(3, 9)), verify=False)
+
+
 def test_a_skip_connection_accepts_just_the_sizes_that_pytorch_does():
     model = Fn(lambda x: torch.cat([x, F.interpolate(F.max_pool2d(x, 2), scale_factor=2)], 1)).eval()
     m = to_trt(model, Input(min=(1, 2, 4, 4), opt=(1, 2, 8, 8), max=(1, 2, 16, 16)))

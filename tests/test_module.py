@@ -100,6 +100,13 @@ def test_a_write_to_an_input_shows_on_every_call(device):
         torch.testing.assert_close([m(ours), ours], [model(theirs), theirs])
 
 
+def test_a_written_input_may_not_share_memory_with_another():
+    m, both = to_trt(Fn(lambda a, b: a.add_(1) * b).eval(), [(2, 3), (2, 3)]), torch.ones(2, 2, 3)
+    assert m.simulate(both[0], both[1]).eq(2).all()
+    with pytest.raises(ConversionError, match="shares memory"):
+        m.simulate(both[0], both[0])
+
+
 def test_the_report_and_plan_survive_saving_and_simulation_is_optional(converted, tmp_path):
     converted.save(tmp_path)
     loaded = load(tmp_path)

@@ -122,3 +122,11 @@ def test_rounding_by_hand_errs_as_much_as_pytorch_in_that_dtype(model, name, dty
         real = model.to(dtype)(x.to(dtype)).float()
     assert 0.5 < (by_hand - exact).abs().mean() / (real - exact).abs().mean() < 2
     assert round_to(torch.tensor(1e6), FORMATS[name]).isfinite()
+
+
+def test_only_an_axis_that_rounding_moves_may_differ():
+    def problem(*shape):
+        return judge(torch.ones(shape), torch.ones(4, 5), lambda _: torch.ones(5, 5), FORMATS["fp16"]).problem
+
+    assert not problem(6, 5)
+    assert "has shape" in problem(4, 4)

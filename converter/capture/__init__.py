@@ -23,7 +23,7 @@ from ..calling import Inputs, read_inputs, unique
 from ..engine import Binding
 from ..errors import CaptureError, ConversionError
 from ..extensions import substituted
-from ..graph import SYMBOLIC, any_size, attribute, new_module, origin, val
+from ..graph import SYMBOLIC, any_size, attribute, new_module, origin, val, without_autocast
 from ..passes.canonical import canonicalize
 from ..passes.functionalize import functionalize
 from ..passes.subgraphs import splice
@@ -33,7 +33,7 @@ from .examples import give_examples
 from .failures import explain
 from .guards import Guards
 from .stand_ins import ORIGINALS
-from .state import check_stateless, restoring
+from .state import check_stateless, noting_draws, restoring, untouched
 from .watch import Retrace, Watch
 
 _PREFIX = "model."
@@ -57,25 +57,16 @@ class Capture:
         return self.inputs.bindings()
 
 
+@without_autocast()
 def capture(model: nn.Module, input_shape: Any) -> Capture:
     """Trace `model`, which is left as it is."""
     inputs = read_inputs(getattr(model, "_orig_mod", model), input_shape)
-    model = private_copy(model, warn=True)
-    flat = _Flat(private_copy(model), inputs)
-    # A dynamic axis is traced at a size of 2 or more: PyTorch takes 1 as fixed.
-    shapes = inputs.shapes({name: max(size, 2) for name, size in inputs.sizes("opt").items()})
-    with torch.inference_mode(False):  # or the model could not write to them
-        examples = tuple(torch.empty(shapes[name], dtype=spec.dtype) for name, spec in inputs.tensors.items())
-    dynamic = tuple(dict.fromkeys(spec.axes, Dim.AUTO) for spec in inputs.tensors.values())
-    try:
-        with substituted(), _quietly(), _lean(), any_size(), torch.inference_mode(False), torch.no_grad():
-            exported = torch.export.export(
-                flat, examples, dynamic_shapes=(dynamic,) if inputs.axes else None, strict=False
-            )
-    except ConversionError:
-        raise
-    except Exception as error:
-        raise explain(error, flat.model, inputs) from None
+    original, model = model, private_copy(model, warn=True)
+    with untouched(original):
+        flat, exported = _export(model, inputs)
+        if any(inputs.axes[axis].max == 2 for axis in flat.found.guards.fixed()):
+            # Some operators ask whether a size is 1, and their "no" leaves only one size of the range 1..2.
+            flat, exported = _export(model, inputs, reach=3)
     flat.found.guards.check_still_dynamic()
     module, written = _normalize(_unlift(exported))
     give_examples(module.graph, inputs)
@@ -86,6 +77,33 @@ def capture(model: nn.Module, input_shape: Any) -> Capture:
     if not outputs:
         raise CaptureError("The model returns no tensor, so there is nothing to convert.")
     return Capture(module, model, inputs, [*outputs, *writes.values()], writes, flat.found.guards)
+
+
+def _export(model: nn.Module, inputs: Inputs, reach: int = 0) -> tuple[_Flat, Any]:
+    """PyTorch is told that every dynamic axis goes up to at least `reach`."""
+    flat = _Flat(private_copy(model), inputs, reach)
+    # A dynamic axis is traced at a size of 2 or more: PyTorch takes 1 as fixed.
+    shapes = inputs.shapes({name: max(size, 2) for name, size in inputs.sizes("opt").items()})
+    with torch.inference_mode(False):  # or the model could not write to them
+        examples = tuple(torch.empty(shapes[name], dtype=spec.dtype) for name, spec in inputs.tensors.items())
+    dynamic = tuple(dict.fromkeys(spec.axes, Dim.AUTO) for spec in inputs.tensors.values())
+    try:
+        with (
+            substituted(),
+            _quietly(),
+            _lean(),
+            any_size(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            exported = torch.export.export(
+                flat, examples, dynamic_shapes=(dynamic,) if inputs.axes else None, strict=False
+            )
+    except ConversionError:
+        raise
+    except Exception as error:
+        raise explain(error, flat.model, inputs) from None
+    return flat, exported
 
 
 @dataclass
@@ -99,9 +117,9 @@ class _Findings:
 class _Flat(nn.Module):
     """The model with tensors in and tensors out, so that export needs to know none of the user's classes."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
+    def __init__(self, model: nn.Module, inputs: Inputs, reach: int) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.reach = model, reach
         self.found = _Findings(inputs, Guards(inputs.axes))
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -110,7 +128,7 @@ class _Flat(nn.Module):
         model: Any = self.model
         if isinstance(model, fx.GraphModule) and any("origin" in node.meta for node in model.graph.nodes):
             model = Retrace(model, watch).call
-        with restoring(self.model, self.found.changed), watch:
+        with restoring(self.model, self.found.changed), noting_draws(self.found.changed), watch:
             result = inputs.calling.call(model, dict(zip(inputs.tensors, tensors)))
         outputs: dict[str, torch.Tensor] = {}
 
@@ -136,7 +154,7 @@ class _Flat(nn.Module):
                 size, extent = tensor.shape[axis], self.found.inputs.axes[name]
                 self.found.guards.bind(name, size)
                 torch._check(size >= extent.min)
-                torch._check(size <= extent.max)
+                torch._check(size <= max(extent.max, self.reach))
                 torch._check(size == first.setdefault(name, size))
 
 
@@ -181,9 +199,10 @@ def _unlift(exported: torch.export.ExportedProgram) -> fx.GraphModule:
         if (twin := first.setdefault(id(tensor), node)) is not node:
             node.replace_all_uses_with(twin)
         name = spec.target.removeprefix(_PREFIX)
-        # Names such as "graph" and "code" are taken in a GraphModule.
-        node.meta["constant"] = name = f"_{name}" if hasattr(source, name.partition(".")[0]) else name
-        attributes[name] = tensor
+        # Names such as "graph" and "_graph" are taken in a GraphModule.
+        while hasattr(source, name.partition(".")[0]):
+            name = f"_{name}"
+        node.meta["constant"], attributes[name] = name, tensor
     made, copies = fx.Graph(), {}
     for node in graph.nodes:
         if "constant" not in node.meta:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import types
 import warnings
 from collections.abc import Iterator
@@ -16,10 +17,11 @@ from ..errors import ConversionWarning, InputError
 from .quantizers import freeze_quantizers
 
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
-def private_copy(model: nn.Module, warn: bool = False) -> nn.Module:
-    """`model` in eval mode on the CPU. Weights that are already there are shared, not copied."""
+def private_copy(model: nn.Module, warn: bool = False, separate: bool = False) -> nn.Module:
+    """`model` in eval mode on the CPU. Weights that are already there are shared, unless `separate`."""
     if isinstance(model, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be traced. Convert the Python model it was made from.")
     while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
@@ -28,13 +30,15 @@ def private_copy(model: nn.Module, warn: bool = False) -> nn.Module:
     modules = list(model.modules())
     training = any(module.training for module in modules)
     # A module with its own train() may merge weights in place when it is switched.
-    separate = training and any(type(module).train is not nn.Module.train for module in modules)
+    separate |= training and any(type(module).train is not nn.Module.train for module in modules)
     memo: dict[int, Any] = {}
     for module in modules:
         for value in _attributes(vars(module)):
             if id(value) not in memo and not isinstance(value, _COPIED):
                 memo[id(value)] = _on_cpu(value, separate) if isinstance(value, torch.Tensor) else value
     made = copy.deepcopy(model, memo)
+    for module in made.modules():
+        _rebind_within(vars(module), memo)
     freeze_quantizers(made)
     if training:
         try:
@@ -58,11 +62,58 @@ def _attributes(container: Any, depth: int = 0) -> Iterator[Any]:
             yield from _attributes(value, depth + 1)
 
 
+def _rebind_within(container: Any, memo: dict[int, Any], depth: int = 0) -> None:
+    for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
+        if isinstance(value, _FUNCTIONS):
+            if (rebound := _rebound(value, memo)) is not value:
+                container[key] = rebound
+        elif isinstance(value, (dict, list)) and depth < 3:
+            _rebind_within(value, memo, depth + 1)
+
+
+def _rebound(value: Any, memo: dict[int, Any], within: tuple[Any, ...] = ()) -> Any:
+    """`deepcopy` shares functions, so a hook that closes over the model would reach into the original."""
+    if not isinstance(value, _FUNCTIONS) or any(value is outer for outer in within):
+        return memo.get(id(value), value)
+    if isinstance(value, types.MethodType):
+        parts = [value.__func__, value.__self__]
+    elif isinstance(value, functools.partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    else:
+        parts = [*map(_contents, value.__closure__ or ()), *(value.__defaults__ or ())]
+    new = [_rebound(part, memo, (*within, value)) for part in parts]
+    if all(map(operator.is_, parts, new)):
+        return value
+    if isinstance(value, types.MethodType):
+        return types.MethodType(*new)
+    if isinstance(value, functools.partial):
+        count = 1 + len(value.args)
+        made: Any = functools.partial(*new[:count], **dict(zip(value.keywords, new[count:])))
+    else:
+        cells = tuple(
+            cell if now is before else memo.setdefault(id(cell), types.CellType(now))
+            for cell, before, now in zip(value.__closure__ or (), parts, new)
+        )
+        defaults = tuple(new[len(cells) :])
+        made = types.FunctionType(value.__code__, value.__globals__, value.__name__, defaults, cells)
+        made.__kwdefaults__ = value.__kwdefaults__
+    vars(made).update(vars(value))
+    return made
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a variable that was never assigned
+        return None
+
+
 def _on_cpu(tensor: torch.Tensor, separate: bool) -> torch.Tensor:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise InputError(
             "The model has weights without values (lazy modules, or the meta device). "
             "Load its weights, or call it once, before converting."
         )
-    moved = tensor.detach().to("cpu", copy=separate)
-    return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
+    with torch.inference_mode(False):  # export cannot take weights that were made in that mode
+        moved = tensor.detach().to("cpu", copy=separate or tensor.is_inference())
+        return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import re
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..calling import Inputs
 from ..errors import CaptureError, ConversionError, InputError
 from ..graph import Origin
 from .copying import private_copy
+from .state import restoring
 from .watch import user_line
 
 _DATA_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
@@ -37,7 +39,7 @@ def explain(error: Exception, model: nn.Module, inputs: Inputs) -> ConversionErr
         )
     # Fake tensors word their errors badly. If the inputs are at fault, PyTorch itself says it better.
     try:
-        run_eagerly(private_copy(model), inputs, inputs.examples(inputs.sizes("opt")))
+        run_eagerly(private_copy(model, separate=True), inputs, inputs.examples(inputs.sizes("opt")))
     except InputError as bad_input:
         return bad_input
     return CaptureError(
@@ -58,7 +60,7 @@ def _without_fake(error: Exception) -> str | None:
 def run_eagerly(model: nn.Module, inputs: Inputs, tensors: dict[str, torch.Tensor], mode: Any = None) -> Any:
     """What `model` returns, under a dispatch mode if one is given. It may write to `tensors`."""
     try:
-        with torch.no_grad(), mode or contextlib.nullcontext():
+        with restoring(model, []), torch.no_grad(), _plain_transformers(), mode or contextlib.nullcontext():
             return inputs.calling.call(model, tensors)
     except Exception as error:
         given = ", ".join(f"{name}: {tuple(t.shape)} {str(t.dtype)[6:]}" for name, t in tensors.items())
@@ -67,6 +69,17 @@ def run_eagerly(model: nn.Module, inputs: Inputs, tensors: dict[str, torch.Tenso
             f"{_summary(error)}\nCheck the rank, sizes and dtype in input_shape. "
             "Where values matter, give a real tensor, or Input(..., example=tensor)."
         ) from None
+
+
+@contextlib.contextmanager
+def _plain_transformers() -> Iterator[None]:
+    """Run `nn.Transformer` as it is traced. Its inference shortcut leaves zeros for padded tokens."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def locate(error: BaseException, model: nn.Module) -> Origin:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import random
@@ -79,6 +80,10 @@ class Guards:
         expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
         return int(expression) if expression.is_number else self._text(expression, top=True) or "?"
 
+    def fixed(self) -> list[str]:
+        """The dynamic axes of which the trace has left only one size."""
+        return [axis for symbol, axis in self.names.items() if self.env.replace(symbol).is_number]
+
     def check_still_dynamic(self) -> None:
         """Raise if the model has fixed an axis that the user called dynamic."""
         for symbol, axis in self.names.items():
@@ -101,6 +106,7 @@ class Guards:
         self.check_still_dynamic()
         kept: dict[str, Guard] = {}
         ranges = {s: ValueRanges(self.axes[a].min, self.axes[a].max) for s, a in self.names.items()}
+        matches = functools.cache(lambda sizes: agrees(dict(sizes)))
         for expression, place, in_operator in self._all():
             if not expression.free_symbols <= ranges.keys() or _proven(expression, ranges):
                 continue  # conditions on data are checked by the operators that stay in PyTorch
@@ -114,11 +120,25 @@ class Guards:
             # Axes that the model needs equal have become one symbol, so the engine has only one of them.
             if failing and not isinstance(expression, sympy.Eq):
                 witnesses = [failing[0], failing[-1]] if in_operator else failing
-                if (in_operator or (exhaustive and len(failing) == 1)) and all(map(agrees, witnesses)):
+                if (in_operator or (exhaustive and len(failing) == 1)) and all(
+                    matches(tuple(sizes.items()))
+                    and matches(tuple(self._grown(sizes, axes).items())) is not False
+                    for sizes in witnesses
+                ):
                     continue
             self._object(condition, place, failing, agrees, in_operator)
             kept[condition] = Guard(condition, str(place))
         return tuple(kept.values())
+
+    def _grown(self, sizes: Sizes, held: list[str]) -> Sizes:
+        """`sizes` with the other axes above their least, where a mean and a sum, say, no longer agree."""
+        texts = {self._text(expression, top=True) for expression, _, _ in self._all()}
+        met = [condition for condition in map(parse, filter(None, texts)) if _holds(condition, sizes)]
+        for name, extent in self.axes.items():
+            larger = {**sizes, name: extent.opt if extent.opt > extent.min else extent.max}
+            if name not in held and all(_holds(condition, larger) for condition in met):
+                sizes = larger
+        return sizes
 
     def _object(
         self,

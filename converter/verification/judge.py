@@ -53,8 +53,7 @@ def distance(got: torch.Tensor, want: torch.Tensor, finite: bool = False) -> flo
 def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Format) -> Verdict:
     if got.shape != want.shape:
         # Where a threshold decides how many elements there are, PyTorch's own rounding changes that too.
-        moves = (abs(rounded(seed).numel() - want.numel()) for seed in (None, *range(_SHAKEN_RUNS)))
-        if got.ndim == want.ndim and any(0 < abs(got.numel() - want.numel()) <= MULTIPLE * n for n in moves):
+        if any(_moves_as_far(rounded(seed), got, want) for seed in (None, *range(_SHAKEN_RUNS))):
             return Verdict(
                 0, 0, note="is not compared, as rounding decides its size, so the check says little"
             )
@@ -81,6 +80,14 @@ def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Forma
             if int((strays(seed) > MULTIPLE * limit).sum()) >= count:
                 return Verdict(error, limit, note=f"differs in {count} near-ties that rounding decides")
     return Verdict(error, limit, _describe(got, want, found, count, limit))
+
+
+def _moves_as_far(other: torch.Tensor, got: torch.Tensor, want: torch.Tensor) -> bool:
+    """Whether each axis of `got` is off by no more than a multiple of what that axis of `other` is."""
+    sizes = zip(got.shape, other.shape, want.shape)
+    return got.ndim == other.ndim == want.ndim and all(
+        abs(g - w) <= MULTIPLE * abs(o - w) for g, o, w in sizes
+    )
 
 
 def weakness(want: torch.Tensor, limit: float, format: Format) -> str:
