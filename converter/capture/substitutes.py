@@ -120,3 +120,27 @@ def _pool_whole_axes(
 for _kind in ("avg", "max"):
     for _rank in (1, 2, 3):
         SUBSTITUTES[getattr(F, f"{_kind}_pool{_rank}d")] = functools.partial(_pool_whole_axes, _kind, _rank)
+
+
+@_instead_of(F.max_pool1d, torch.max_pool1d)
+def _max_pool1d(
+    input: torch.Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """Without gradients, PyTorch pools in one dimension by code that fixes every size."""
+    if not _dynamic(*input.shape):
+        return NotImplemented
+    whole = _pool_whole_axes("max", 1, input, kernel_size, stride, padding)
+    if whole is not NotImplemented:
+        return whole
+
+    def in_2d(value: Any, other: int) -> list[Any]:
+        return [other, *(value if isinstance(value, (list, tuple)) else [value])]
+
+    window = in_2d(kernel_size, 1), in_2d(stride or kernel_size, 1), in_2d(padding, 0), in_2d(dilation, 1)
+    return F.max_pool2d(input.unsqueeze(-2), *window, ceil_mode).squeeze(-2)

@@ -93,3 +93,14 @@ def test_even_adaptive_pooling_is_one_layer():
 
 def test_empty_batch():
     converts(lambda x: (F.max_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3)), randn(0, 2, 5, 5))
+
+
+def test_max_pooling_a_dynamic_signal():
+    def fn(x):
+        return (
+            F.max_pool1d(x, 2),
+            torch.max_pool1d(x[0], [3], [2], [1], [2], True),
+            F.max_pool1d(x, 3, stride=1),
+        )
+
+    converts_over(fn, (2, 2, 11), (1, 2, 7), (3, 2, 20), (1, 2, 12))
