@@ -168,7 +168,8 @@ class _Search:
         for _ in range(_LOOSENINGS):
             plan = self.planner.plan(limit)
             while plan and plan.stages in self.attempts and plan != best.plan:
-                plan = self.planner.plan(plan.peak - 1)
+                limit = 0.995 * min(limit, plan.peak)
+                plan = self.planner.plan(limit)
             if plan is None or plan.cost > best.plan.cost - _WORTH_A_BUILD:
                 break
             if (attempt := self._build(plan)).size <= budget:

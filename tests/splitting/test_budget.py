@@ -29,7 +29,7 @@ def fitted_tightly(model, shape, **options):
     whole = to_trt(model, shape, verify=False, **options).report.activation_bytes
     converted = to_trt(model, shape, memory_budget=whole * 2 // 3, **options)
     report = converted.report
-    assert report.splits and report.verification
+    assert report.splits and report.verification and not report.guards
     assert (report.memory.before, report.memory.after) == (whole, report.activation_bytes)
     assert report.activation_bytes <= whole * 2 // 3
     return converted
