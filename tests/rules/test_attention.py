@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from converter import ConversionError
+from converter import ConversionError, to_trt
 from tests.rules.networks import HALF, converts_over, hide_layers, layer_types, randn, randomized
 from tests.support import converts
 
@@ -97,3 +97,9 @@ SHARED = {
 @pytest.mark.parametrize("name", SHARED)
 def test_scaled_tensors_may_have_other_readers(name, options):
     converts(SHARED[name], randn(2, 4, 5, 8), randn(2, 4, 7, 8), randn(2, 4, 7, 9)[..., 1:], **options)
+
+
+def test_an_encoder_with_padding_verifies():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    given = {"src": randn(2, 6, 8), "src_key_padding_mask": torch.arange(6) >= torch.tensor([[6], [3]])}
+    torch.testing.assert_close(to_trt(model, given).simulate(**given), model(**given).detach())
