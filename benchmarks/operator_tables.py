@@ -24,7 +24,7 @@ REASONS = {
     "A sparse tensor": "dense tensor|_to_sparse",
     "The result's shape depends on values": "its result depends on|DynamicOutputShape",
     "PyTorch's own code reads a tensor's values, or cannot be traced": "CaptureError",
-    "No rule": "no rule",
+    "No rule": "(?<!embedding_renorm): no rule",  # that one is the max_norm of an embedding
     "Some arguments or types": "",
 }
 
