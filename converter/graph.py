@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
+from torch import _meta_registrations, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -154,9 +154,25 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
-def any_size() -> contextlib.AbstractContextManager[Any]:
-    """By default PyTorch takes a dynamic size to be at least 2, and so skips branches without a guard."""
-    return shapes_config.patch(backed_size_oblivious=True)
+@contextlib.contextmanager
+def any_size() -> Iterator[None]:
+    """Have PyTorch work out shapes that hold for every size, and not only for those like the example.
+
+    By default it takes a dynamic size to be at least 2, and so skips branches without a guard.
+    """
+    before = _meta_registrations.pooling_output_shape_pad_lr
+    _meta_registrations.pooling_output_shape_pad_lr = _pooled_size
+    try:
+        with shapes_config.patch(backed_size_oblivious=True):
+            yield
+    finally:
+        _meta_registrations.pooling_output_shape_pad_lr = before
+
+
+def _pooled_size(size: Size, kernel: int, left: int, right: int, step: int, gap: int, ceil: bool) -> Size:
+    """As PyTorch has it, but with no branch on whether the last window would start in the padding."""
+    reach = gap * (kernel - 1)
+    return (size + left + (min(right + step - 1, reach) if ceil else right) - reach - 1) // step + 1
 
 
 @contextlib.contextmanager

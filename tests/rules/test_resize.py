@@ -57,8 +57,12 @@ def test_antialiasing(mode, corners):
     converts(fn, randn(1, 2, 5, 23))
 
 
-@pytest.mark.parametrize("options", [{}, HALF])
-@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic", "antialias"])
+@pytest.mark.parametrize("options", [{}, pytest.param(HALF, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "mode",
+    ["nearest", "bilinear"]
+    + [pytest.param(mode, marks=pytest.mark.slow) for mode in ("nearest-exact", "bicubic", "antialias")],
+)
 def test_dynamic_images(mode, options):
     how = {"mode": "bicubic", "antialias": True} if mode == "antialias" else {"mode": mode}
 
