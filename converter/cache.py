@@ -6,12 +6,11 @@ import contextlib
 import hashlib
 import os
 import time
-import warnings
 from pathlib import Path
 
 from . import files, store
 from .engine import Binding, Engine
-from .errors import ConversionWarning, FormatError, InputError
+from .errors import FormatError, InputError, warn
 from .files import PathLike
 from .program import Program
 
@@ -65,7 +64,7 @@ class Cache:
                 os.rename(draft, entry)
         except (InputError, OSError) as error:
             if not os.path.exists(entry):  # or another process has just put the same
-                warnings.warn(f"The engine was not cached. {error}", ConversionWarning, stacklevel=2)
+                warn(f"The engine was not cached. {error}")
         finally:
             files.remove(draft)
         with contextlib.suppress(OSError):

@@ -11,7 +11,6 @@ import functools
 import hashlib
 import inspect
 import platform
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ import torch
 from . import gpu, simulator
 from .builder import Builder, Profile
 from .engine import Binding, Engine
-from .errors import ConversionWarning
+from .errors import warn
 from .lowering.registry import RULES
 
 
@@ -35,11 +34,7 @@ def build(
     """The engine for the builder's network, which has been read back as `network`."""
     cache = builder.options.cache
     if cache is not None and (opaque := simulator.missing(network)):
-        warnings.warn(
-            f"The engine is not cached, as its {', '.join(opaque)} layers cannot be read back.",
-            ConversionWarning,
-            stacklevel=2,
-        )
+        warn(f"The engine is not cached, as its {', '.join(opaque)} layers cannot be read back.")
         cache = None
     if cache is None:
         return builder.build(inputs, outputs, profile)

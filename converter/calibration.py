@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 
 from . import progress, structure
 from .calling import Inputs, dtype_name
-from .errors import ConversionWarning, InputError
+from .errors import InputError, warn
 from .spec import Input
 
 Tensors = dict[str, torch.Tensor]
@@ -41,7 +40,7 @@ def samples(data: Any, inputs: Inputs) -> Iterator[Tensors]:
             message = (
                 f"The calibration items hold more than the model's inputs. Ignored as labels: {dropped}."
             )
-            warnings.warn(message, ConversionWarning, stacklevel=2)
+            warn(message)
         found = found or bool(batches)
         yield from batches
     if not found:

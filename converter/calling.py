@@ -74,7 +74,7 @@ class Calling:
     def signature(self) -> inspect.Signature:
         """The converted arguments, as far as Python can spell them."""
         last = max((i + 1 for i, name in enumerate(self.parameters) if name in self.arguments), default=0)
-        kinds = dict.fromkeys(self.parameters[:last], _Parameter.POSITIONAL_OR_KEYWORD)
+        kinds: dict[str, Any] = dict.fromkeys(self.parameters[:last], _Parameter.POSITIONAL_OR_KEYWORD)
         kinds |= {n: _Parameter.KEYWORD_ONLY for n in self.arguments if n not in kinds and _is_name(n)}
         return inspect.Signature([_Parameter(name, kind) for name, kind in kinds.items()])
 
@@ -131,7 +131,9 @@ def _example(spec: Input, shape: tuple[int, ...], generator: torch.Generator) ->
     if spec.dtype.is_floating_point:
         return torch.randn(shape, generator=generator).to(spec.dtype)
     # Without an example, 0 and 1 are the only values sure to be valid as indices and as a mask.
-    return torch.randint(256 if spec.dtype == torch.uint8 else 2, shape, generator=generator).to(spec.dtype)
+    tensor = torch.randint(256 if spec.dtype == torch.uint8 else 2, shape, generator=generator)
+    torch.atleast_1d(tensor)[..., :1].clamp_(min=1)  # so that no row of a mask hides everything
+    return tensor.to(spec.dtype)
 
 
 def read_inputs(model: torch.nn.Module, input_shape: Any) -> Inputs:

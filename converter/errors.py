@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import sys
+import warnings
 from typing import Any
 
 
@@ -52,3 +56,13 @@ class FormatError(ConversionError):
 
 class ConversionWarning(UserWarning):
     """The conversion went ahead, but the user should know something about it."""
+
+
+def warn(message: str) -> None:
+    """Give a `ConversionWarning` at the user's line, however deep in the package it arises."""
+    package, frame, level = os.path.dirname(__file__) + os.sep, sys._getframe(), 1
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(package) or frame.f_globals is vars(contextlib)
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ConversionWarning, stacklevel=level)

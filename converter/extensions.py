@@ -10,7 +10,6 @@ import inspect
 import sys
 import threading
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -19,7 +18,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from .errors import ConversionWarning, InputError
+from .errors import InputError, warn
 from .graph import arguments, written_arguments
 
 ENTRY_POINTS = "trt_converter.rules"
@@ -150,6 +149,6 @@ def _load(name: str, value: str) -> None:
         importlib.metadata.EntryPoint(name, value, ENTRY_POINTS).load()
     except Exception as error:  # one broken package must not stop models that do not need it
         message = f"The rules in {value} could not be loaded ({type(error).__name__}: {error})."
-        warnings.warn(f"{message} Upgrade or remove that package.", ConversionWarning, stacklevel=2)
+        warn(f"{message} Upgrade or remove that package.")
     finally:
         LOADING.reset(token)

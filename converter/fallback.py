@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from .budget import build_engines
 from .build import Piece
 from .capture.guards import Guards
 from .engine import Engine
-from .errors import ConversionWarning
+from .errors import warn
 from .lowering import Failure
 from .partition import Plan, partition
 from .program import TorchPiece
@@ -67,4 +66,4 @@ def _announce(plan: Plan) -> None:
         message = f"{listed} will run in PyTorch, beside {plural(engines, 'engine')}."
     else:
         return
-    warnings.warn(f"{message} The report lists each PyTorch piece.", ConversionWarning, stacklevel=6)
+    warn(f"{message} The report lists each PyTorch piece.")

@@ -7,7 +7,6 @@ import dataclasses
 import difflib
 import fnmatch
 import functools
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import fx, nn
 from . import calibration, progress
 from .calling import Inputs
 from .capture import Capture
-from .errors import ConversionWarning, InputError
+from .errors import InputError, warn
 from .graph import copy_module, finish, origin
 from .partition.named import is_named
 from .passes.evaluate import HALVES
@@ -73,9 +72,7 @@ def apply(module: fx.GraphModule, captured: Capture, options: Options) -> fx.Gra
         )
         if not placement.weights and not is_quantized(module):
             layers = "linear layer" if options.weight_only else "convolution or linear layer"
-            warnings.warn(
-                f"Nothing is quantized: the model has no {layers} for it.", ConversionWarning, stacklevel=5
-            )
+            warn(f"Nothing is quantized: the model has no {layers} for it.")
 
     ranges = Ranges()
     if options.calibration is not None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import warnings
 from collections.abc import Container
 from typing import Any
 
 from torch import fx
 
 from .capture import Capture, capture
-from .errors import ConversionError, ConversionWarning, InputError
+from .errors import ConversionError, InputError, warn
 from .graph import val
 from .passes.evaluate import floats
 from .passes.fold import fold
@@ -33,11 +32,9 @@ def probe(module: fx.GraphModule, captured: Capture) -> Ranges:
     try:
         return measure(module, [captured.inputs.examples(sizes).values()])
     except InputError as error:
-        warnings.warn(
+        warn(
             f"The ranges of the model's values are unknown, so fp16 may overflow: {error}\n"
-            "Give a real input as the example.",
-            ConversionWarning,
-            stacklevel=6,
+            "Give a real input as the example."
         )
         return Ranges()
 

@@ -106,7 +106,7 @@ def _container(kind: str, cls: Any, items: dict[Any, Any]) -> Any:
         return tuple(items.values())
     if kind == "namedtuple":
         if not (cls and issubclass(cls, tuple)):
-            cls = collections.namedtuple("Output", items, rename=True)  # type: ignore[misc]
+            return collections.namedtuple("Output", items, rename=True)._make(items.values())
         return cls._make(items.values()) if hasattr(cls, "_make") else cls(items.values())
     if kind == "object":
         made = object.__new__(cls) if cls and cls.__new__ is object.__new__ else types.SimpleNamespace()
@@ -141,12 +141,16 @@ def match(tree: Tree, value: Any, tensors: dict[str, Any], path: Path) -> None:
             )
         for key, item in tree["items"]:
             match(item, items[key], tensors, (*path, key))
-    elif isinstance(value, torch.Tensor) or describe(value, lambda *_: None, path) != tree:
+    elif isinstance(value, torch.Tensor) or not _same(describe(value, lambda *_: None, path), tree):
         now = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
         raise InputError(
             f"{_spell(path)} was {build(tree, {})!r} when the model was converted, and that is built into "
             f"the engine; it cannot be {now}. Convert again with the new value, or pass it as a tensor."
         )
+
+
+def _same(a: Tree, b: Tree) -> bool:
+    return a == b or repr(a) == repr(b)  # NaN does not equal itself
 
 
 def leaves(tree: Tree) -> Iterator[str]:

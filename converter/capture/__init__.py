@@ -7,6 +7,7 @@ import dataclasses
 import io
 import logging
 import operator
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Capture:
 def capture(model: nn.Module, input_shape: Any) -> Capture:
     """Trace `model`, which is left as it is."""
     inputs = read_inputs(getattr(model, "_orig_mod", model), input_shape)
-    original, model = model, private_copy(model, warn=True)
+    original, model = model, private_copy(model, announce=True)
     with untouched(original):
         flat, exported = _export(model, inputs)
         if any(inputs.axes[axis].max == 2 for axis in flat.found.guards.fixed()):
@@ -199,11 +200,14 @@ def _unlift(exported: torch.export.ExportedProgram) -> fx.GraphModule:
         if (twin := first.setdefault(id(tensor), node)) is not node:
             node.replace_all_uses_with(twin)
         name = spec.target.removeprefix(_PREFIX)
+        # FX pastes names into Python source between quotes, without escaping them.
+        name = re.sub(r'["\\\x00-\x1f]', lambda found: f"%{ord(found[0]):02x}", name)
         # Names such as "graph" and "_graph" are taken in a GraphModule.
         while hasattr(source, name.partition(".")[0]):
             name = f"_{name}"
         node.meta["constant"], attributes[name] = name, tensor
-    made, copies = fx.Graph(), {}
+    made = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
         if "constant" not in node.meta:
             copies[node] = made.node_copy(node, copies.__getitem__)

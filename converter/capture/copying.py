@@ -6,27 +6,24 @@ import copy
 import functools
 import operator
 import types
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..errors import ConversionWarning, InputError
+from ..errors import InputError, warn
 from .quantizers import freeze_quantizers
 
 _COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
-def private_copy(model: nn.Module, warn: bool = False, separate: bool = False) -> nn.Module:
+def private_copy(model: nn.Module, announce: bool = False, separate: bool = False) -> nn.Module:
     """`model` in eval mode on the CPU. Weights that are already there are shared, unless `separate`."""
     if isinstance(model, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be traced. Convert the Python model it was made from.")
-    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        model = model.module
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    model = _unwrapped(model)
     modules = list(model.modules())
     training = any(module.training for module in modules)
     # A module with its own train() may merge weights in place when it is switched.
@@ -36,7 +33,13 @@ def private_copy(model: nn.Module, warn: bool = False, separate: bool = False) -
         for value in _attributes(vars(module)):
             if id(value) not in memo and not isinstance(value, _COPIED):
                 memo[id(value)] = _on_cpu(value, separate) if isinstance(value, torch.Tensor) else value
-    made = copy.deepcopy(model, memo)
+    try:
+        made = copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"Conversion works on a copy of the model, and copy.deepcopy fails on it: {error}. "
+            "Remove the hook or attribute that holds that object."
+        ) from None
     for module in made.modules():
         _rebind_within(vars(module), memo)
     freeze_quantizers(made)
@@ -45,14 +48,26 @@ def private_copy(model: nn.Module, warn: bool = False, separate: bool = False) -
             made.eval()
         except NotImplementedError:  # torch.export's modules, whose mode is in their graph
             return made
-        if warn:
-            warnings.warn(
+        if announce:
+            warn(
                 "The model is in training mode. It is converted as in eval mode, and left as it is. "
-                "Call model.eval() first to silence this.",
-                ConversionWarning,
-                stacklevel=4,
+                "Call model.eval() first to silence this."
             )
     return made
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside `DataParallel` and `torch.compile`."""
+    parallel = isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel))
+    inner: Any = model.module if parallel else getattr(model, "_orig_mod", None)
+    if inner is None:
+        return model
+    if any(vars(model).get(hooks) for hooks in ("_forward_hooks", "_forward_pre_hooks")):
+        raise InputError(
+            f"Only the module inside {type(model).__name__} is converted, so that wrapper's forward hooks "
+            "would be lost. Register them on the module itself."
+        )
+    return _unwrapped(inner)
 
 
 def _attributes(container: Any, depth: int = 0) -> Iterator[Any]:

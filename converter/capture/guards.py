@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 import random
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ import sympy
 import torch
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from ..errors import CaptureError, ConversionWarning, FormatError
+from ..errors import CaptureError, FormatError, warn
 from ..graph import Origin
 from ..sizes import Guard, Range, Size, evaluate, parse
 
@@ -159,11 +158,7 @@ class Guards:
                     "or change the line so that it does not depend on the size."
                 )
         if failing and not in_operator:
-            warnings.warn(
-                f"The model branches on a size {place}\nThe engine refuses calls unless {condition}.",
-                ConversionWarning,
-                stacklevel=2,
-            )
+            warn(f"The model branches on a size {place}\nThe engine refuses calls unless {condition}.")
 
     def _all(self) -> Iterator[tuple[Any, Origin, bool]]:
         """Each guard, its line, and whether it arose inside an operator rather than in the user's Python."""

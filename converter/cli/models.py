@@ -8,7 +8,6 @@ import importlib.util
 import inspect
 import os
 import sys
-import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,7 +18,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ..errors import ConversionError, ConversionWarning, InputError
+from ..errors import ConversionError, InputError, warn
 from ..spec import Input
 
 _LIBRARIES = {"torchvision": "torchvision", "timm": "timm", "hf": "transformers"}
@@ -72,7 +71,7 @@ def _from_library(source: str, name: str, pretrained: bool, weights: str | None)
     pretrained = pretrained or (source == "timm" and not weights and ("." in name or ":" in name))
     if not (pretrained or weights):
         message = f"{source}:{name} has random weights. Pass --pretrained, or --weights FILE."
-        warnings.warn(message, ConversionWarning, stacklevel=2)
+        warn(message)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         if source == "timm":

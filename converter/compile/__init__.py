@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from .. import pipeline
-from ..errors import ConversionError, ConversionWarning, DeviceError, InputError
+from ..errors import ConversionError, ConversionWarning, DeviceError, InputError, warn
 from ..execution import Executor
 from ..module import TRTModule
 from ..runtime import cuda_torch
@@ -68,7 +68,7 @@ class Compiled:
             problem = "After a graph break, the model writes in place to one of two views of the same tensor"
             if self._options.fallback is None:
                 raise InputError(f'{problem}. Clone it first, or pass options={{"fallback": True}}.')
-            warnings.warn(f"{problem}. That part runs in PyTorch.", ConversionWarning, stacklevel=2)
+            warn(f"{problem}. That part runs in PyTorch.")
             return frame.graph(*args)
         with torch.no_grad(), torch._C._DisableAutocast():
             module = self._find(args, weights, inputs)
@@ -102,7 +102,7 @@ class Compiled:
                 'or pass options={"simulate": True} to torch.compile.'
             )
         message = "A part of the compiled model has only CPU tensors, and runs in PyTorch."
-        warnings.warn(message, ConversionWarning, stacklevel=2)
+        warn(message)
         return None
 
     def _find(self, args: Sequence[Any], weights: list[Any], inputs: list[Any]) -> TRTModule:

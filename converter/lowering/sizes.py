@@ -154,7 +154,7 @@ class Sizes:
         if kind in ("Mod", "PythonMod"):
             return parts[0] - elementwise("FLOOR_DIV", *parts) * parts[1]
         if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] > 0:
-            return math.prod([parts[0]] * (int(expression.args[1]) - 1), start=parts[0])  # type: ignore[arg-type, return-value]
+            return math.prod([parts[0]] * (int(expression.args[1]) - 1), start=parts[0])
         if kind in ("Pow", "FloatPow", "IntTrueDiv", "FloatTrueDiv"):
             return elementwise("POW" if "Pow" in kind else "DIV", parts[0], parts[1], torch.float32)
         if kind.startswith("OpaqueUnaryFn_") and hasattr(net.trt.UnaryOperation, kind[14:].upper()):

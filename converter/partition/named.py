@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from ..errors import ConversionWarning, InputError
+from ..errors import InputError, warn
 from ..graph import op_name, origin
 
 #: Capture gives these operators one spelling.
@@ -27,12 +26,10 @@ def named_nodes(graph: fx.Graph, model: nn.Module, entries: Sequence[Any]) -> se
     for entry in entries:
         matches = set(filter(_matcher(entry, model), calls))
         if not matches:
-            warnings.warn(
+            warn(
                 f"fallback= names {getattr(entry, '__name__', entry)!r}, which has no operation in the "
                 "graph: it is not called, or was folded into a constant or a neighbouring layer. "
-                "trace(model, input_shape) shows the graph's operators.",
-                ConversionWarning,
-                stacklevel=2,
+                "trace(model, input_shape) shows the graph's operators."
             )
         found |= matches
     return found

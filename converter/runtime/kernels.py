@@ -6,13 +6,12 @@ import contextlib
 import hashlib
 import os
 import threading
-import warnings
 from pathlib import Path
 from typing import Any
 
 from .. import files
 from ..engine import Engine
-from ..errors import ConversionWarning
+from ..errors import warn
 from ..gpu import Gpu
 
 VARIABLE = "TRT_CONVERTER_KERNEL_CACHE"
@@ -65,11 +64,9 @@ class KernelCache:
                 files.trim(folder.glob(f"*{_SUFFIX}"), _MAX_BYTES)
             except OSError as error:
                 self._path = None
-                warnings.warn(
+                warn(
                     f"Compiled kernels cannot be kept in {folder} ({error.strerror}), so every start will "
-                    f"compile them again. Set {VARIABLE} to a writable folder, or to nothing.",
-                    ConversionWarning,
-                    stacklevel=2,
+                    f"compile them again. Set {VARIABLE} to a writable folder, or to nothing."
                 )
 
     def close(self) -> None:

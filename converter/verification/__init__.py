@@ -10,7 +10,7 @@ import torch
 
 from .. import progress
 from ..calling import Inputs
-from ..errors import ConversionWarning, InputError, SimulationError, VerificationError
+from ..errors import ConversionWarning, InputError, SimulationError, VerificationError, warn
 from ..execution import Executor
 from ..report import Verification
 from ..runtime.checks import bind_axes
@@ -42,7 +42,7 @@ def verify(executor: Executor, reference: Reference, inputs: Inputs, precision: 
     notes = tuple(dict.fromkeys(f"{name!r} {verdict.note}" for name, verdict in verdicts if verdict.note))
     if weak := [note for note in notes if "NaN" in note or "says little" in note]:
         advice = "Check the weights, or give a real input as the example."
-        warnings.warn(f"The output {'; '.join(weak[:3])}. {advice}", ConversionWarning, stacklevel=4)
+        warn(f"The output {'; '.join(weak[:3])}. {advice}")
     passed = [verdict for _, verdict in verdicts if verdict.error <= verdict.limit]
     worst = max(passed, key=lambda verdict: verdict.error, default=Verdict(0, 0))
     ran_on = "engine" if executor.on_gpu() else "simulator"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterator
 
 from torch import fx
@@ -14,7 +13,7 @@ from .. import simulator
 from ..calling import Inputs
 from ..capture import Capture
 from ..comparison import Comparison
-from ..errors import ConversionError, ConversionWarning, VerificationError
+from ..errors import ConversionError, VerificationError, warn
 from ..execution import Executor
 from ..passes.precision.ops import is_quantized
 from ..passes.precision.summary import float_format
@@ -79,11 +78,9 @@ def verify_conversion(
     if limit is not None and not found <= limit:
         raise failure(_too_far(found, limit))
     if limit is None and found > FAR:
-        warnings.warn(
+        warn(
             f"The quantized model is far from the original: its distance is {found:.2g}. Check that the "
-            f"calibration data is like the real inputs, or accept it with max_error=.\n{layers().excerpt(2)}",
-            ConversionWarning,
-            stacklevel=5,
+            f"calibration data is like the real inputs, or accept it with max_error=.\n{layers().excerpt(2)}"
         )
     return dataclasses.replace(checked, distance=found, max_error=limit)
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
 from torch import fx
 
-from ...errors import ConversionWarning, InputError
+from ...errors import InputError, warn
 from ...graph import (
     arguments,
     attribute,
@@ -53,12 +52,10 @@ def adopt(module: fx.GraphModule) -> fx.GraphModule:
             node.replace_all_uses_with(made)
             inexact += [] if fits else [node]
     if inexact:
-        warnings.warn(
+        warn(
             f"{len(inexact)} of the model's quantizers have a zero point or a range that TensorRT's int8 "
             f"lacks, the first {origin(inexact[0])}\nThey are computed exactly, but in floats, which gains "
-            "no speed. Quantize symmetrically, from -128 to 127.",
-            ConversionWarning,
-            stacklevel=2,
+            "no speed. Quantize symmetrically, from -128 to 127."
         )
     return finish(module)
 
