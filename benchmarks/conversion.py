@@ -33,6 +33,7 @@ _PRELOADED = [
     ),
     *("onnx", "onnxscript", "torch.onnx._internal.exporter._compat", "torchvision", "timm"),
     "transformers.modeling_utils",
+    "trt_plugins.vision",
 ]
 
 

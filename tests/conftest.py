@@ -1,8 +1,12 @@
 """Fixtures for the device. Imports are inside them, so that collecting a test needs no torch."""
 
 import functools
+import os
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # there is a worker for each core already
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @functools.cache

@@ -1,11 +1,18 @@
 import json
+import os
+import subprocess
+import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from converter import ConversionError, benchmark, benchmarking
+from benchmarks import latency
+from benchmarks.routes import ONNX, OURS, ROUTES
+from converter import ConversionError, benchmark, benchmarking, simulator
+from converter.builder import Builder
 from converter.cli import main
 
 MODEL = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).eval()
@@ -66,3 +73,34 @@ def test_both_are_timed_on_a_real_gpu():
     result = benchmark(MODEL, SHAPE, precision="fp16", runs=20)
     for timing in (result.engine, result.pytorch):
         assert 0 < timing.median_ms <= timing.p99_ms and timing.peak_bytes > 0
+
+
+@pytest.mark.parametrize(
+    ("route", "precision"), [(OURS, "int8"), (OURS, "fp16"), (ONNX, "fp16"), ("PyTorch", "fp32")]
+)
+def test_each_route_of_the_latency_benchmark_runs(route, precision, fake_gpu, monkeypatch):
+    monkeypatch.setattr(benchmarking, "cuda", Clock([2, 2]))
+    monkeypatch.setattr(latency, "WARMUP", 1)
+    monkeypatch.setattr(latency, "RUNS", 2)
+    build = Builder.build
+
+    def build_and_tell_the_fake(builder, *args, **kwargs):
+        engine = build(builder, *args, **kwargs)
+        fake_gpu.networks[engine.plan] = simulator.read(builder.network, builder.backend.trt)
+        return engine
+
+    monkeypatch.setattr(Builder, "build", build_and_tell_the_fake)
+    assert latency.one("conv_residual", route, precision, 8) == {
+        "median_ms": 2,
+        "p99_ms": 2,
+        "throughput": 4000,
+    }
+
+
+def test_the_comparison_writes_its_table_json_and_chart(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "--output", tmp_path, "--models", "conv_residual"]
+    hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    out = subprocess.check_output(command, text=True, cwd=Path(__file__).parent.parent, env=hidden)
+    rows = json.loads((tmp_path / "results.json").read_text())["conversion"]
+    assert [row["route"] for row in rows if row["weight_bytes"] > 0] == list(ROUTES)
+    assert "as fast as ONNX" in out and (tmp_path / "conversion.png").read_bytes().startswith(b"\x89PNG")
