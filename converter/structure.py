@@ -106,7 +106,7 @@ def _container(kind: str, cls: Any, items: dict[Any, Any]) -> Any:
         return tuple(items.values())
     if kind == "namedtuple":
         if not (cls and issubclass(cls, tuple)):
-            return collections.namedtuple("Output", items, rename=True)._make(items.values())
+            return collections.namedtuple("Output", items, rename=True)(*items.values())
         return cls._make(items.values()) if hasattr(cls, "_make") else cls(items.values())
     if kind == "object":
         made = object.__new__(cls) if cls and cls.__new__ is object.__new__ else types.SimpleNamespace()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ import torch
 from torch import fx
 
 from .. import pipeline
-from ..errors import ConversionError, ConversionWarning, DeviceError, InputError, warn
+from ..errors import ConversionError, DeviceError, InputError, warn
 from ..execution import Executor
 from ..module import TRTModule
 from ..runtime import cuda_torch

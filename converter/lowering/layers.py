@@ -13,7 +13,7 @@ from ..graph import Size, surely
 from .network import current
 from .tensor import Scalar, Tensor
 
-_NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+_NUMBERS: dict[Any, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 def result_type(*operands: Tensor | Scalar) -> torch.dtype:
@@ -23,7 +23,7 @@ def result_type(*operands: Tensor | Scalar) -> torch.dtype:
         if isinstance(operand, Tensor):
             ranks[operand.ndim == 0].append(operand.dtype)
         else:
-            ranks[2].append(_number_type(type(_NUMBERS.get(type(operand), operand))))
+            ranks[2].append(_number_type(_NUMBERS.get(type(operand), type(operand))))
     found = [functools.reduce(torch.promote_types, dtypes) for dtypes in ranks if dtypes]
     return max(found, key=lambda t: (t.is_complex, t.is_floating_point, t != torch.bool))
 

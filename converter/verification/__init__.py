@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterator, Mapping
 
 import torch
 
 from .. import progress
 from ..calling import Inputs
-from ..errors import ConversionWarning, InputError, SimulationError, VerificationError, warn
+from ..errors import InputError, SimulationError, VerificationError, warn
 from ..execution import Executor
 from ..report import Verification
 from ..runtime.checks import bind_axes
