@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.utils import _pytree as pytree
 
 from . import structure
 from .capture import Capture, capture
@@ -119,14 +120,22 @@ def _follow_device(graph: fx.Graph, inputs: list[fx.Node]) -> None:
                 node.update_kwarg("device", graph.call_function(getattr, (inputs[0], "device")))
 
 
+def _recorded(function: Any, *args: Any) -> fx.Proxy | None:
+    """Unpickling a graph traces it again with proxies, and these calls must stay in it."""
+    proxy = next((leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, fx.Proxy)), None)
+    return None if proxy is None else proxy.tracer.create_proxy("call_function", function, args, {})
+
+
 def build_result(tree: str, tensors: Mapping[str, torch.Tensor]) -> Any:
+    if (call := _recorded(build_result, tree, tensors)) is not None:
+        return call
     return structure.build(json.loads(tree), tensors)
 
 
 @fx.node.has_side_effect
 def check_inputs(expected: str, *tensors: torch.Tensor) -> None:
     """Sizes are built into a traced graph, so at other shapes it could be silently wrong."""
-    if not any(isinstance(tensor, fx.Proxy) for tensor in tensors):
+    if _recorded(check_inputs, expected, *tensors) is None:
         program = _expectations(expected)
         check_shapes(program, {b.name: tuple(t.shape) for b, t in zip(program.inputs, tensors)})
 
@@ -134,7 +143,7 @@ def check_inputs(expected: str, *tensors: torch.Tensor) -> None:
 @fx.node.has_side_effect
 def check_literals(name: str, tree: str, value: Any) -> None:
     """Numbers, flags and the like are built into a traced graph too."""
-    if not isinstance(value, fx.Proxy):
+    if _recorded(check_literals, name, tree, value) is None:
         structure.match(json.loads(tree), value, {}, (name,))
 
 

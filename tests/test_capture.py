@@ -1,9 +1,12 @@
 import collections
 import copy
 import dataclasses
+import functools
+import pickle
 import random
 import subprocess
 import sys
+import threading
 import types
 
 import numpy as np
@@ -305,9 +308,38 @@ def test_the_callers_mode_changes_nothing(mode):
 
 
 def test_modules_may_have_any_name():
-    names = ["graph", "code", "a b", "class", "0"]
+    names = ["graph", "code", "a b", "class", "class_", "0", 'a"b', "a\\"]
     model = nn.Sequential(collections.OrderedDict((name, nn.Linear(3, 3)) for name in names))
-    converts(model, torch.randn(2, 3))
+    x = torch.randn(2, 3)
+    converts(model, x)
+    torch.testing.assert_close(trace(model, x)(x), model(x))
+
+
+def test_a_pickled_graph_keeps_its_checks_and_its_result():
+    traced = trace(Fn(lambda x, k: Result(x * k / x.shape[0], "a")).eval(), [(2, 3), 4])
+    loaded = pickle.loads(pickle.dumps(traced))
+    assert loaded(torch.ones(2, 3), 4).total.eq(2).all()
+    for x, k in ((torch.ones(4, 3), 4), (torch.ones(2, 3), 5)):
+        with pytest.raises(ConversionError, match=r"fixed at 2|built into"):
+            loaded(x, k)
+
+
+def test_a_literal_may_be_nan():
+    converts(lambda x, fill: x.masked_fill(x > 0, fill), torch.randn(8), float("nan"))
+
+
+def test_hooks_on_a_wrapper_are_not_dropped():
+    model = nn.DataParallel(nn.Linear(3, 3)).eval()
+    model.register_forward_hook(lambda _, args, y: y * 2)
+    with pytest.raises(ConversionError, match="hooks would be lost"):
+        to_trt(model, (2, 3))
+
+
+def test_a_model_that_cannot_be_copied_says_so():
+    model = nn.Linear(3, 3).eval()
+    model.register_forward_hook(functools.partial(lambda lock, *rest: None, threading.Lock()))
+    with pytest.raises(ConversionError, match="deepcopy fails"):
+        to_trt(model, (2, 3))
 
 
 def test_a_traced_graph_refuses_literals_that_it_was_not_traced_for():

@@ -30,6 +30,10 @@ class Two(nn.Module):
 class Spectrum(nn.Module):
     def forward(self, x):
         return torch.fft.rfft(x).abs()
+
+class Keywords(nn.Module):
+    def forward(self, **given):
+        return given["a"] - given["b"]
 """
 
 
@@ -94,10 +98,22 @@ def test_inputs_go_to_the_parameters_they_name(capsys):
     assert "ids: int64 (3,)" in out and "x: float32 (2, 3)" in out
 
 
-def test_an_exported_program_brings_its_own_inputs():
+def test_named_inputs_reach_a_model_that_takes_only_keywords(capsys):
+    assert main(["convert", "my_nets.py:Keywords", "-i", "a=2x3", "-i", "b=3"]) == 0
+    assert "b: float32 (3,)" in capsys.readouterr().out
+
+
+def test_weights_whose_keys_are_no_names_are_refused(capsys):
+    torch.save({1: 2}, "odd.pt")
+    assert main(["convert", "my_nets.py:small", "-i", "1x3x8x8", "--weights", "odd.pt"]) == 1
+    assert "not a state dict" in capsys.readouterr().err
+
+
+def test_an_exported_program_brings_its_own_inputs(capsys):
     model, x = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).eval(), torch.randn(2, 3)
     torch.export.save(torch.export.export(model, (x,)), "model.pt2")
     assert main(["convert", "model.pt2", "-o", "out", "--simulation"]) == 0
+    assert "training mode" not in capsys.readouterr().err
     assert_matches(load("out"), model, x)
 
 

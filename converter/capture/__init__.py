@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
+import keyword
 import logging
 import operator
 import re
@@ -199,12 +200,7 @@ def _unlift(exported: torch.export.ExportedProgram) -> fx.GraphModule:
         # Tied weights go by the first of their names, as in `named_parameters`.
         if (twin := first.setdefault(id(tensor), node)) is not node:
             node.replace_all_uses_with(twin)
-        name = spec.target.removeprefix(_PREFIX)
-        # FX pastes names into Python source between quotes, without escaping them.
-        name = re.sub(r'["\\\x00-\x1f]', lambda found: f"%{ord(found[0]):02x}", name)
-        # Names such as "graph" and "_graph" are taken in a GraphModule.
-        while hasattr(source, name.partition(".")[0]):
-            name = f"_{name}"
+        name = unique(_attribute_name(spec.target.removeprefix(_PREFIX), source), attributes)
         node.meta["constant"], attributes[name] = name, tensor
     made = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
@@ -215,6 +211,15 @@ def _unlift(exported: torch.export.ExportedProgram) -> fx.GraphModule:
             copies[node] = made.get_attr(node.meta["constant"])
             copies[node].meta["val"] = node.meta["val"]
     return new_module(attributes, made)
+
+
+def _attribute_name(name: str, module: fx.GraphModule) -> str:
+    """`name`, changed where FX could not hold it. FX pastes names into Python source as they are."""
+    name = re.sub(r'["\\\x00-\x1f]', "_", name)
+    name = ".".join(f"{part}_" if keyword.iskeyword(part) else part for part in name.split("."))
+    while hasattr(module, name.partition(".")[0]):  # such as "graph" and "_graph"
+        name = f"_{name}"
+    return name
 
 
 def _normalize(module: fx.GraphModule, within: fx.Node | None = None) -> tuple[fx.GraphModule, list[int]]:

@@ -48,7 +48,7 @@ def private_copy(model: nn.Module, announce: bool = False, separate: bool = Fals
             made.eval()
         except NotImplementedError:  # torch.export's modules, whose mode is in their graph
             return made
-        if announce:
+        if announce and "eval" not in vars(model):  # a copy of such a module may lose that method
             warn(
                 "The model is in training mode. It is converted as in eval mode, and left as it is. "
                 "Call model.eval() first to silence this."

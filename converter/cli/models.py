@@ -133,7 +133,7 @@ def _load_weights(model: nn.Module, path: str) -> None:
     for key in ("state_dict", "model_state_dict", "model"):  # training checkpoints
         if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
             state = state[key]
-    if not isinstance(state, Mapping):
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise InputError(f"{path} holds a {type(state).__name__}, not a state dict.")
     for prefix in ("module.", "_orig_mod."):  # from DataParallel and torch.compile
         if not any(key.startswith(prefix) for key in model.state_dict()):
@@ -144,8 +144,10 @@ def _load_weights(model: nn.Module, path: str) -> None:
 
 def _arrange(model: nn.Module, typed: list[Input], token_ids: bool) -> Any:
     """An input goes to the parameter that it is named after, else to the next one."""
-    parameters = inspect.signature(model.forward).parameters
+    declared = inspect.signature(model.forward).parameters.values()
+    parameters = [p.name for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     free = [name for name in parameters if name not in {spec.name for spec in typed}]
+    kinds = {p.kind for p in declared}
     places = [spec.name if spec.name in parameters or not free else free.pop(0) for spec in typed]
     for place, spec in zip(places, typed):
         if (
@@ -155,7 +157,12 @@ def _arrange(model: nn.Module, typed: list[Input], token_ids: bool) -> Any:
             and f"{place}".endswith(("_ids", "mask"))
         ):
             spec.dtype = torch.int64
-    if not any(spec.name in parameters for spec in typed):
+    by_keyword = inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds
+    if not any(
+        place == spec.name and (place in parameters or by_keyword)
+        for place, spec in zip(places, typed)
+        if place
+    ):
         return typed
     if len(set(places)) < len(places):
         raise InputError(f"An input is given twice. The model's inputs are: {', '.join(parameters)}.")

@@ -28,6 +28,9 @@ class Verdict:
     note: str = ""
 
 
+_UNCOMPARED = Verdict(0, 0, note="is not compared, as rounding decides its size, so the check says little")
+
+
 def errors(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
     """Each element's error, relative to its own size plus the typical size. A wrong integer counts as 1."""
     if not want.is_floating_point():
@@ -54,9 +57,7 @@ def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Forma
     if got.shape != want.shape:
         # Where a threshold decides how many elements there are, PyTorch's own rounding changes that too.
         if any(_moves_as_far(rounded(seed), got, want) for seed in (None, *range(_SHAKEN_RUNS))):
-            return Verdict(
-                0, 0, note="is not compared, as rounding decides its size, so the check says little"
-            )
+            return _UNCOMPARED
         return Verdict(torch.inf, 0, f"has shape {tuple(got.shape)}, and PyTorch's has {tuple(want.shape)}")
     if got.is_floating_point() != want.is_floating_point():
         return Verdict(torch.inf, 0, f"has dtype {got.dtype}, and PyTorch's has {want.dtype}")
@@ -79,6 +80,8 @@ def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Forma
         for seed in range(_SHAKEN_RUNS):
             if int((strays(seed) > MULTIPLE * limit).sum()) >= count:
                 return Verdict(error, limit, note=f"differs in {count} near-ties that rounding decides")
+    if any(_shifted(rounded(seed), got, want, MULTIPLE * limit) for seed in (None, *range(_SHAKEN_RUNS))):
+        return _UNCOMPARED
     return Verdict(error, limit, _describe(got, want, found, count, limit))
 
 
@@ -88,6 +91,17 @@ def _moves_as_far(other: torch.Tensor, got: torch.Tensor, want: torch.Tensor) ->
     return got.ndim == other.ndim == want.ndim and all(
         abs(g - w) <= MULTIPLE * abs(o - w) for g, o, w in sizes
     )
+
+
+def _shifted(other: torch.Tensor, got: torch.Tensor, want: torch.Tensor, limit: float) -> bool:
+    """Whether a threshold let as many rows in as out: nearly all of `got` are PyTorch's, in other places."""
+    moved = [axis for axis, (a, b) in enumerate(zip(other.shape, want.shape)) if a != b]
+    if len(moved) != 1 or other.ndim != want.ndim:
+        return False
+    rows, wanted = (t.movedim(moved[0], 0).reshape(t.shape[moved[0]], -1) for t in (got, want))
+    sample = rows[:: len(rows) // 64 + 1]
+    strangers = sum(bool(errors(row.expand_as(wanted), wanted).amax(1).min() > limit) for row in sample)
+    return strangers * 10 <= len(sample)
 
 
 def weakness(want: torch.Tensor, limit: float, format: Format) -> str:
