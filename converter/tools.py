@@ -164,19 +164,24 @@ def _record(node: fx.Node) -> Conv:
     x, padding = given["input"], val(given["padding"])
     if kind(x) == "pad" and origin(x).module == origin(node).module and not any(padding):
         x, padding = x.args[0], [*val(x.args[1]), *[0] * 6][: 2 * len(padding)][-2::-2]  # its padding_mode
-    channels, *amounts = _measures(node)
+    channels, flops, activation_bytes, weight_bytes = _measures(node)
     return Conv(
-        name_of(node),
-        _shape(x)[1],
-        channels,
-        _shape(given["weight"])[2:],
-        *(tuple(map(largest, sizes)) for sizes in (val(given["stride"]), padding, val(given["dilation"]))),
-        given["groups"],
-        given["transposed"],
-        *(_value(given[role]) for role in ("weight", "bias")),
-        _shape(x),
-        _shape(node),
-        *amounts,
+        name=name_of(node),
+        in_channels=_shape(x)[1],
+        out_channels=channels,
+        kernel_size=_shape(given["weight"])[2:],
+        stride=tuple(map(largest, val(given["stride"]))),
+        padding=tuple(map(largest, padding)),
+        dilation=tuple(map(largest, val(given["dilation"]))),
+        groups=given["groups"],
+        transposed=given["transposed"],
+        weight=_value(given["weight"]),
+        bias=_value(given["bias"]),
+        input_shape=_shape(x),
+        output_shape=_shape(node),
+        flops=flops,
+        activation_bytes=activation_bytes,
+        weight_bytes=weight_bytes,
     )
 
 

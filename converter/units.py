@@ -22,7 +22,7 @@ def read_bytes(what: str, given: Any, least: int = 1) -> int:
         # A bare 0.5 is more likely to mean half the GPU, or gigabytes, than half a byte.
         amount = amount if prefix or amount.denominator == 1 else None
     elif isinstance(given, numbers.Real) and not isinstance(given, bool) and math.isfinite(given):
-        amount = given if given >= 1024 or given == math.floor(given) else None
+        amount = None if given < 1024 and given != math.floor(given) else given
     if amount is None or amount < least:
         raise InputError(
             f"{what} must be {'a positive' if least else 'an'} amount of memory, such as '256MiB', '256 MB', "

@@ -84,7 +84,7 @@ class Planner:
         self.scratch = float(np.clip(measured - tensors.max(initial=0), 0, MAX_SCRATCH))
         self.whole = tensors + self.scratch
         self.boundaries = self._boundaries()
-        self.held = {i: self.kept[:i][layout.last_use[:i] >= i].sum() for i in self.boundaries}
+        self.held = np.array([self.kept[:i][layout.last_use[:i] >= i].sum() for i in range(count)])
 
     @functools.cached_property
     def _ways(self) -> dict[int, _Ways]:
@@ -204,7 +204,7 @@ class Planner:
         tile += (read + 2 * strip * ((counts > 1).sum(1) > 1)) * self.reads[:stop, None]
 
         # Whole tensors: those from before the stage, and those that it makes.
-        held = np.array([self.held[start] for start in starts])[:, None]
+        held = self.held[starts, None]
         leaving = layout.last_use[:stop] >= stop
         kept, own = (_sums_from(leaving * sizes[:stop], starts)[:, None] for sizes in (self.kept, self.own))
         # Joined in one step, tiles are written to their final place. In two, they wait for the second.

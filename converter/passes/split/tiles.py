@@ -26,7 +26,8 @@ Box = dict[int, Interval]
 
 def split(layout: Layout, stages: Sequence[Stage], gather: bool = True) -> fx.GraphModule:
     """The graph with these stages in tiles. `gather` suits TensorRT, where slices would read better."""
-    graph, whole = fx.Graph(), {}
+    graph = fx.Graph()
+    whole: dict[fx.Node, fx.Node] = {}
     output, starts, done = graph.output(()), {stage.start: stage for stage in stages}, 0
     with graph.inserting_before(output):
         for node in layout.module.graph.nodes:
