@@ -103,7 +103,7 @@ def _rebound(value: Any, memo: dict[int, Any], within: tuple[Any, ...] = ()) -> 
         return types.MethodType(*new)
     if isinstance(value, functools.partial):
         count = 1 + len(value.args)
-        made: Any = functools.partial(*new[:count], **dict(zip(value.keywords, new[count:])))
+        made: Any = functools.partial(new[0], *new[1:count], **dict(zip(value.keywords, new[count:])))
     else:
         cells = tuple(
             cell if now is before else memo.setdefault(id(cell), types.CellType(now))
