@@ -254,7 +254,7 @@ def _typed(name: str, spec: Input, float_dtype: torch.dtype) -> Input:
     if dtype_name(spec.dtype) not in _INPUT_DTYPES:
         raise InputError(
             f"The input {name!r} has dtype {spelled}, which TensorRT lacks. "
-            f"Use one of: {', '.join(sorted(_INPUT_DTYPES))}."
+            f"Use one of: {', '.join(sorted(_INPUT_DTYPES & DTYPES.keys()))}."
         )
     if spec.example is not None and (spec.example.layout != torch.strided or spec.example.is_meta):
         raise InputError(

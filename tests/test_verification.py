@@ -140,3 +140,10 @@ def test_a_threshold_that_lets_one_row_in_and_one_out_is_no_mismatch():
 
     assert "rounding decides its size" in verdict(rows[1:]).note
     assert verdict(rows[1:] * 1.1).problem
+
+
+def test_one_flip_in_pytorchs_rounding_excuses_no_other_element():
+    want = torch.linspace(1, 2, 100)
+    flipped = want.index_add(0, torch.tensor([0]), torch.tensor([0.5]))
+    assert not judge(flipped, want, lambda seed: flipped, FORMATS["fp16"]).problem
+    assert judge(want * 1.05, want, lambda seed: flipped, FORMATS["fp16"]).problem

@@ -9,6 +9,7 @@ import keyword
 import logging
 import operator
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,6 +40,8 @@ from .state import check_stateless, noting_draws, restoring, untouched
 from .watch import Retrace, Watch
 
 _PREFIX = "model."
+#: Tracing changes settings of the whole process.
+_TRACING = threading.RLock()
 
 
 @dataclass
@@ -91,6 +94,7 @@ def _export(model: nn.Module, inputs: Inputs, reach: int = 0) -> tuple[_Flat, An
     dynamic = tuple(dict.fromkeys(spec.axes, Dim.AUTO) for spec in inputs.tensors.values())
     try:
         with (
+            _TRACING,
             substituted(),
             _quietly(),
             _lean(),

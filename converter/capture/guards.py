@@ -92,7 +92,8 @@ class Guards:
                 raise CaptureError(
                     f"The axis {axis!r} is to be dynamic ({extent.min}..{extent.max}), but the model "
                     f"fixes it at {fixed} {causes[-1] if causes else ''}\n"
-                    "Change that line to work for any size, or give the axis one size."
+                    "Change that line to work for any size, or give the axis one size. Python's len, int, "
+                    "float and math fix a size; x.shape[0], torch.sym_int and size ** 0.5 do not."
                 )
 
     def settle(self, agrees: Callable[[Sizes], bool | None]) -> tuple[Guard, ...]:

@@ -71,7 +71,10 @@ def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Forma
     found, is_float = errors(got, want), want.is_floating_point()
     error, limit = float(found.max()), format.floor if is_float else 0.0
     if error > limit and is_float:
-        limit = max(limit, MULTIPLE * float(strays(None).max()))
+        own = strays(None)
+        # A threshold that PyTorch's rounding flips makes its largest error large, and must excuse no others.
+        usual = max(limit, MULTIPLE * _bulk(own))
+        limit = usual if _bulk(found) > usual else max(limit, MULTIPLE * float(own.max()))
     if error <= limit:
         return Verdict(error, limit, note=weakness(want, limit, format))
     # A threshold or a tie can fall either way. Accept no more of those than shaking PyTorch brings about.
@@ -83,6 +86,11 @@ def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Forma
     if any(_shifted(rounded(seed), got, want, MULTIPLE * limit) for seed in (None, *range(_SHAKEN_RUNS))):
         return _UNCOMPARED
     return Verdict(error, limit, _describe(got, want, found, count, limit))
+
+
+def _bulk(errors: torch.Tensor) -> float:
+    """The error that nine elements in ten stay within."""
+    return float(errors.flatten().kthvalue(errors.numel() - errors.numel() // 10).values)
 
 
 def _moves_as_far(other: torch.Tensor, got: torch.Tensor, want: torch.Tensor) -> bool:
