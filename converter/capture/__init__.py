@@ -180,7 +180,8 @@ def _quietly() -> Iterator[None]:
 @contextlib.contextmanager
 def _lean() -> Iterator[None]:
     """Spare export what we do not use: a stack trace for each node, and Python source for its graphs."""
-    before, fx.config.do_not_emit_stack_traces = fx.config.do_not_emit_stack_traces, True
+    before = getattr(fx.config, "do_not_emit_stack_traces", False)  # torch 2.11 has no such setting
+    fx.config.do_not_emit_stack_traces = True
     try:
         with _use_lazy_graph_module(True):
             yield
