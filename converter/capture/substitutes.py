@@ -144,3 +144,15 @@ def _max_pool1d(
 
     window = in_2d(kernel_size, 1), in_2d(stride or kernel_size, 1), in_2d(padding, 0), in_2d(dilation, 1)
     return F.max_pool2d(input.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
+
+
+@_instead_of(torch.affine_grid_generator)
+def _affine_grid(theta: torch.Tensor, size: Any, align_corners: bool) -> Any:
+    if not _dynamic(*size):
+        return NotImplemented
+    axes = [
+        (2 * torch.arange(n) + 1 - n) / (torch.sym_max(n - 1, 1) if align_corners else n) for n in size[2:]
+    ]
+    grid = torch.meshgrid(*axes, indexing="ij")
+    points = torch.stack([*reversed(grid), torch.ones_like(grid[0])], -1).to(theta.dtype)
+    return (points.flatten(0, -2) @ theta.mT).unflatten(1, size[2:])

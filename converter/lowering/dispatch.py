@@ -38,6 +38,10 @@ class NoRule(Unsupported):
     """Neither the operator nor the parts it is made of have rules."""
 
 
+class Inexact(Unsupported):
+    """A rule declines, and PyTorch's decomposition is no way out: it differs from PyTorch's own kernel."""
+
+
 def call(function: Any, *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)` as layers, for an operator or any function made of torch operators."""
     if not isinstance(function, (torch._ops.OpOverload, torch._ops.HigherOrderOperator)):
@@ -51,6 +55,8 @@ def call(function: Any, *args: Any, **kwargs: Any) -> Any:
     for candidate in filter(None, dict.fromkeys((rule, ours))):
         try:
             return _apply(candidate, function, args, kwargs)
+        except Inexact:
+            raise
         except Unsupported as error:
             declined = error
     if function in _OPEN.get() or (parts := decomposition(function)) is None:

@@ -11,6 +11,7 @@ import torch
 
 from ...errors import Unsupported
 from ...graph import Size, largest, surely
+from ..dispatch import Inexact
 from ..layers import full, take
 from ..registry import rule
 from ..tensor import Tensor, same_shape
@@ -149,7 +150,7 @@ def _interpolate(
     span: int, smooth: bool, x: Tensor, sizes: Sequence[Size] | None, corners: bool, *given: Any
 ) -> Tensor:
     if not x.is_floating_point():
-        raise Unsupported("PyTorch interpolates integers in fixed point; convert the image to float first")
+        raise Inexact("PyTorch interpolates integers in fixed point; convert the image to float first")
     shape, scales = _target(x, sizes, given)
     if surely(x.numel() == 0):
         return full(shape, 0, x.dtype)
