@@ -146,8 +146,8 @@ def _max_pool1d(
     return F.max_pool2d(input.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
 
 
-@_instead_of(torch.affine_grid_generator)
-def _affine_grid(theta: torch.Tensor, size: Any, align_corners: bool) -> Any:
+@_instead_of(F.affine_grid, torch.affine_grid_generator)
+def _affine_grid(theta: torch.Tensor, size: Any, align_corners: bool | None = None) -> Any:
     if not _dynamic(*size):
         return NotImplemented
     axes = [
