@@ -80,9 +80,7 @@ def convert(model: nn.Module, input_shape: Any, options: Options) -> Program:
         with _beside(program, captured.model, captured.inputs) as (executor, original):
             checked = verify_conversion(executor, original, graph, captured, options)
     report = summarize(program, type(captured.model).__name__, judged_as(options), started)
-    report = dataclasses.replace(
-        report, verification=checked, **summary.summarize(graph, options.tf32)
-    )
+    report = dataclasses.replace(report, verification=checked, **summary.summarize(graph, options.tf32))
     return dataclasses.replace(program, report=dataclasses.replace(report, **built.facts).to_dict())
 
 

@@ -201,9 +201,7 @@ class Options:
             if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
                 raise InputError(f"max_error= must be a positive number, such as 0.05, not {limit!r}.")
             if self.verify is False:
-                raise InputError(
-                    "max_error= needs verification, so it does not go with verify=False."
-                )
+                raise InputError("max_error= needs verification, so it does not go with verify=False.")
             self.max_error = float(limit)
 
 
