@@ -24,9 +24,8 @@ def test_values_and_nan(module):
 
 
 def test_clips():
-    agrees(
-        lambda x, n: (F.relu6(x), F.hardtanh(x, -2, 0.5), F.relu6(n), n.relu()), FINITE, torch.arange(-9, 9)
-    )
+    x, n = torch.cat([FINITE, torch.tensor([torch.nan])]), torch.arange(-9, 9)
+    agrees(lambda x, n: (F.relu6(x), F.hardtanh(x, -2, 0.5), F.relu6(n), n.relu()), x, n)
 
 
 def test_the_far_tail_keeps_its_digits():

@@ -23,28 +23,29 @@ def relu(x: Tensor) -> Tensor:
 @rule(aten.hardtanh.default)
 def hardtanh(x: Tensor, low: Scalar = -1, high: Scalar = 1) -> Tensor:
     fixed = x.is_floating_point() and is_number(low) and is_number(high) and low <= high
-    # TensorRT 10 is reported to drop the upper bound of a clip from 0 that it fuses into a matrix product.
-    if fixed and not (low == 0 and _follows_product(x)):
+    # A clip turns NaN into its lower bound, so it is used only where it fuses into a convolution.
+    # Fused into a matrix product, TensorRT 10 is reported to drop its upper bound.
+    if fixed and _producer(x) in ("CONVOLUTION", "DECONVOLUTION"):
         return activation("CLIP", x, alpha=low, beta=high)
     return clamp(x, *(x.net.constant(bound, x.dtype) for bound in (low, high)))
 
 
-def _follows_product(x: Tensor) -> bool:
-    """Whether `x` comes from a matrix product, through nothing but layers that could be fused with it."""
+def _producer(x: Tensor) -> str | None:
+    """The nearest product or convolution that `x` comes from through layers that could be fused with it."""
     network, wanted = x.net.raw, {x.trt.name}
     for index in reversed(range(network.num_layers)):
         layer = network.get_layer(index)
         if not layer.num_outputs or layer.get_output(0).name not in wanted:
             continue
         wanted.remove(layer.get_output(0).name)
-        kind = x.net.trt.ILayer.type.__get__(layer).name  # an activation layer hides this attribute
-        if kind in ("MATRIX_MULTIPLY", "EINSUM"):
-            return True
+        kind: str = x.net.trt.ILayer.type.__get__(layer).name  # an activation layer hides this attribute
+        if kind in ("MATRIX_MULTIPLY", "EINSUM", "CONVOLUTION", "DECONVOLUTION"):
+            return kind
         if kind in ("ELEMENTWISE", "SCALE", "SHUFFLE", "CAST", "IDENTITY"):
             wanted.update(layer.get_input(i).name for i in range(2 if kind == "ELEMENTWISE" else 1))
         if not wanted:
             break
-    return False
+    return None
 
 
 @rule(aten.relu6.default)
