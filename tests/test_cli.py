@@ -163,7 +163,15 @@ def test_mistakes_get_one_clear_error_and_write_nothing(arguments, message, caps
     assert not (folder / "out").exists()
 
 
-def test_ctrl_c_stops_the_builder(monkeypatch, capsys, folder):
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_stops_the_builder(monkeypatch, capsys, folder, interruptible):
     steps = []
 
     def interrupt(self, text, refresh):

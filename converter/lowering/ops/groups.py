@@ -69,7 +69,7 @@ def embedding_bag(
     padding: int | None = None,
 ) -> tuple[Tensor, None, None, None]:
     """The other three results serve only the backward pass."""
-    bags, count, width = offsets.numel() - include_last_offset, index.numel(), weight.shape[1]
+    bags, count, width = offsets.numel() - int(include_last_offset), index.numel(), weight.shape[1]
     rows = take(weight, index, 0).to(torch.float32)
     rows = rows if scales is None else rows * scales.unsqueeze(1)
     skipped = -1 if padding is None else padding % weight.shape[0]
