@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,23 @@ def test_sizes_work_as_values():
     m = converts(fn, torch.randn(4, 3), shapes=ROWS)
     for n in range(1, 9):
         assert_matches(m, Fn(fn), torch.randn(n, 3))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.reshape(len(x), -1, 1) * len([1, 2]),
+        lambda x: x / math.sqrt(x.shape[0]) + math.sqrt(4) * math.pi,
+        lambda x: x / float(x.shape[0]) + isinstance(1, int),
+        lambda x: x[: int(x.shape[0] * 0.75) + int("1")],
+    ],
+    ids=["len", "sqrt", "float", "int"],
+)
+def test_pythons_own_functions_keep_a_size_dynamic(fn):
+    m = converts(fn, torch.randn(4, 3), shapes=ROWS)
+    for n in range(1, 9):
+        assert_matches(m, Fn(fn), torch.randn(n, 3))
+    assert not {"len", "int", "float"} & globals().keys() and math.__class__.__name__ == "module"
 
 
 def test_a_size_can_be_returned():

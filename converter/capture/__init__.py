@@ -11,7 +11,7 @@ import operator
 import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,7 @@ from .copying import private_copy
 from .examples import give_examples
 from .failures import explain
 from .guards import Guards
+from .shadows import files_to_shadow, shadowed
 from .stand_ins import ORIGINALS
 from .state import check_stateless, noting_draws, restoring, untouched
 from .watch import Retrace, Watch
@@ -69,9 +70,15 @@ def capture(model: nn.Module, input_shape: Any) -> Capture:
     original, model = model, private_copy(model, announce=True)
     with untouched(original):
         flat, exported = _export(model, inputs)
+        files: set[str] = set()
+        # If a trace with shadows fails, the one before it stands, and is reported as having fixed the size.
+        with contextlib.suppress(CaptureError):
+            while more := files_to_shadow(flat.found.guards.equalities()) - files:
+                flat, exported = _export(model, inputs, files | more)
+                files |= more
         if any(inputs.axes[axis].max == 2 for axis in flat.found.guards.fixed()):
             # Some operators ask whether a size is 1, and their "no" leaves only one size of the range 1..2.
-            flat, exported = _export(model, inputs, reach=3)
+            flat, exported = _export(model, inputs, files, reach=3)
     flat.found.guards.check_still_dynamic()
     module, written = _normalize(_unlift(exported))
     give_examples(module.graph, inputs)
@@ -84,8 +91,10 @@ def capture(model: nn.Module, input_shape: Any) -> Capture:
     return Capture(module, model, inputs, [*outputs, *writes.values()], writes, flat.found.guards)
 
 
-def _export(model: nn.Module, inputs: Inputs, reach: int = 0) -> tuple[_Flat, Any]:
-    """PyTorch is told that every dynamic axis goes up to at least `reach`."""
+def _export(
+    model: nn.Module, inputs: Inputs, files: Collection[str] = (), reach: int = 0
+) -> tuple[_Flat, Any]:
+    """Builtins are shadowed in `files`, and PyTorch is told that every dynamic axis reaches `reach`."""
     flat = _Flat(private_copy(model), inputs, reach)
     # A dynamic axis is traced at a size of 2 or more: PyTorch takes 1 as fixed.
     shapes = inputs.shapes({name: max(size, 2) for name, size in inputs.sizes("opt").items()})
@@ -95,6 +104,7 @@ def _export(model: nn.Module, inputs: Inputs, reach: int = 0) -> tuple[_Flat, An
     try:
         with (
             _TRACING,
+            shadowed(files),
             substituted(),
             _quietly(),
             _lean(),

@@ -83,6 +83,12 @@ class Guards:
         """The dynamic axes of which the trace has left only one size."""
         return [axis for symbol, axis in self.names.items() if self.env.replace(symbol).is_number]
 
+    def equalities(self) -> list[Origin]:
+        """The lines that took a size, or a number made from sizes, to have one value."""
+        return [
+            place for guard, place, _ in self._all() if isinstance(guard, sympy.Eq) and guard.rhs.is_number
+        ]
+
     def check_still_dynamic(self) -> None:
         """Raise if the model has fixed an axis that the user called dynamic."""
         for symbol, axis in self.names.items():
@@ -92,8 +98,7 @@ class Guards:
                 raise CaptureError(
                     f"The axis {axis!r} is to be dynamic ({extent.min}..{extent.max}), but the model "
                     f"fixes it at {fixed} {causes[-1] if causes else ''}\n"
-                    "Change that line to work for any size, or give the axis one size. Python's len, int, "
-                    "float and math fix a size; x.shape[0], torch.sym_int and size ** 0.5 do not."
+                    "Change that line to work for any size, or give the axis one size."
                 )
 
     def settle(self, agrees: Callable[[Sizes], bool | None]) -> tuple[Guard, ...]:
