@@ -21,7 +21,7 @@ from ..support import Support, UnsupportedError
 try:
     import onnx
 except ImportError:
-    raise InputError("Reading an ONNX file needs two packages: pip install 'trt-converter[onnx]'") from None
+    raise InputError("Reading an ONNX file needs two packages: pip install onnx onnxruntime") from None
 
 from . import halves, parsing, reading
 from .reference import Evaluated
