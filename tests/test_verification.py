@@ -147,3 +147,8 @@ def test_one_flip_in_pytorchs_rounding_excuses_no_other_element():
     flipped = want.index_add(0, torch.tensor([0]), torch.tensor([0.5]))
     assert not judge(flipped, want, lambda seed: flipped, FORMATS["fp16"]).problem
     assert judge(want * 1.05, want, lambda seed: flipped, FORMATS["fp16"]).problem
+
+
+def test_large_tensors_round_as_small_ones_do():
+    x = torch.randn(700, 500).T
+    assert torch.equal(round_to(x, FORMATS["fp16"]), x.half().float())

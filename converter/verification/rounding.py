@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..graph import written_arguments
 
+_CHUNK = 2**18
+
 
 @dataclass(frozen=True)
 class Format:
@@ -40,6 +42,12 @@ FORMATS = {
 
 def round_to(tensor: torch.Tensor, format: Format) -> torch.Tensor:
     """The nearest values in `format`. Those too large for it keep their size, and lose only precision."""
+    if tensor.numel() > _CHUNK:  # whole, the steps below would hold several copies of a large image
+        flat = tensor.reshape(-1)
+        rounded = torch.empty_like(flat)
+        for part, into in zip(flat.split(_CHUNK), rounded.split(_CHUNK)):
+            into.copy_(round_to(part, format))
+        return rounded.view(tensor.shape)
     spare = 23 - format.bits
     bits = tensor.float().contiguous().view(torch.int32)
     rounded = ((bits + (1 << spare - 1)) & -(1 << spare)).view(torch.float32)
@@ -75,6 +83,8 @@ class Rounding(TorchDispatchMode):
             exact = (tensor.bfloat16() == tensor) | ~tensor.isfinite()
             shake = torch.rand(tensor.shape, generator=self._generator).to(tensor.device) * 4 - 2
             rounded = torch.where(exact, rounded, rounded * (1 + shake * self.format.epsilon))
+        if rounded.stride() == tensor.stride():
+            return rounded
         return torch.empty_like(tensor).copy_(rounded)  # with the strides that the model's views expect
 
 
