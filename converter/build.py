@@ -12,7 +12,6 @@ from torch import fx
 
 from . import cached_build, simulator
 from .builder import Builder
-from .calling import dtype_name
 from .capture.guards import Guards
 from .engine import Binding, Engine
 from .graph import fake_mode, val
@@ -20,6 +19,7 @@ from .lowering import Failure, Network, lower
 from .sizes import evaluate
 from .spec import Options
 from .support import Support, UnsupportedError
+from .text import dtype_name
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from . import progress, structure
-from .calling import Inputs, dtype_name
+from .calling import Inputs
 from .errors import InputError, warn
 from .spec import Input
+from .text import dtype_name
 
 Tensors = dict[str, torch.Tensor]
 

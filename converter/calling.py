@@ -23,7 +23,7 @@ from .room import host_memory
 from .sizes import Range
 from .spec import UNSET, Input, is_size
 from .structure import Tree
-from .text import memory
+from .text import dtype_name, memory
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
@@ -313,7 +313,3 @@ def spell_dtype(given: Any) -> str:
     """torch's name for a dtype that the user gave as torch's, as NumPy's or as text."""
     name = dtype_name(getattr(given, "__name__", given))
     return {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}.get(name, name)
-
-
-def dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -9,7 +9,6 @@ import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
 
 from . import simulator, torch_piece
-from .calling import dtype_name
 from .engine import Engine
 from .errors import InputError, SimulationError
 from .graph import without_autocast
@@ -17,6 +16,7 @@ from .program import Program, TorchPiece
 from .runtime import cuda_torch
 from .runtime.checks import bind_axes
 from .sizes import evaluate
+from .text import dtype_name
 
 Tensors = dict[str, torch.Tensor]
 #: A step as a function of the values so far, which are tensors and the sizes of axes.

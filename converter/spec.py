@@ -11,6 +11,7 @@ from typing import Any
 
 from .cache import Cache
 from .errors import InputError
+from .text import dtype_name
 from .units import read_bytes
 
 FLOATS = ("fp32", "fp16", "bf16")
@@ -207,7 +208,7 @@ class Options:
 
 def _float(what: str, given: Any) -> str:
     """One of `FLOATS`, which may also be spelled as a dtype."""
-    spelled = str(given).removeprefix("torch.")
+    spelled = dtype_name(given)
     return _one_of(what, dict(zip(("float32", "float16", "bfloat16"), FLOATS)).get(spelled, given), FLOATS)
 
 

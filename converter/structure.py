@@ -26,6 +26,7 @@ from typing import Any
 import torch
 
 from .errors import InputError
+from .text import dtype_name
 
 Tree = dict[str, Any]
 Path = tuple[str | int, ...]
@@ -48,7 +49,7 @@ def describe(value: Any, name_leaf: Callable[[Any, Path], str | None], path: Pat
     if isinstance(value, numbers.Real):
         return {"kind": "value", "value": int(value) if isinstance(value, numbers.Integral) else float(value)}
     if isinstance(value, torch.dtype):
-        return {"kind": "torch", "name": str(value).removeprefix("torch.")}
+        return {"kind": "torch", "name": dtype_name(value)}
     if isinstance(value, torch.device):
         return {"kind": "device"}
     if isinstance(value, type):

@@ -9,6 +9,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def dtype_name(dtype: object) -> str:
+    """A dtype as torch spells it, without the `torch.`."""
+    return str(dtype).removeprefix("torch.")
+
+
 def memory(size: float) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= scale:

@@ -15,6 +15,7 @@ from torch import nn
 from ..calling import Inputs
 from ..errors import CaptureError, ConversionError, InputError
 from ..graph import Origin
+from ..text import dtype_name
 from .copying import private_copy
 from .state import restoring
 from .watch import user_line
@@ -63,7 +64,7 @@ def run_eagerly(model: nn.Module, inputs: Inputs, tensors: dict[str, torch.Tenso
         with restoring(model, []), torch.no_grad(), _plain_transformers(), mode or contextlib.nullcontext():
             return inputs.calling.call(model, tensors)
     except Exception as error:
-        given = ", ".join(f"{name}: {tuple(t.shape)} {str(t.dtype)[6:]}" for name, t in tensors.items())
+        given = ", ".join(f"{name}: {tuple(t.shape)} {dtype_name(t.dtype)}" for name, t in tensors.items())
         raise InputError(
             f"The model fails in PyTorch itself on these inputs ({given}) {locate(error, model)}\n"
             f"{_summary(error)}\nCheck the rank, sizes and dtype in input_shape. "

@@ -16,11 +16,12 @@ from google.protobuf.message import DecodeError
 
 from .. import calling
 from .._trt import DTYPES
-from ..calling import Inputs, dtype_name, unique
+from ..calling import Inputs, unique
 from ..errors import FormatError, InputError
 from ..sizes import Size
 from ..spec import Input
 from ..structure import describe
+from ..text import dtype_name
 from . import graphs
 
 

@@ -22,10 +22,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.utils import _pytree as pytree
 
 from .._trt import DTYPES, Backend
-from ..calling import dtype_name
 from ..errors import Unsupported
 from ..graph import faking
 from ..lowering import Tensor
+from ..text import dtype_name
 
 NAMESPACE = "trt_converter"
 _OPERATIONS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}

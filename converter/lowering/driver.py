@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from ..capture.guards import Guards
 from ..errors import ConversionError, RuleError, Unsupported
 from ..graph import SYMBOLIC, any_size, op_name, origin, val
+from ..text import dtype_name
 from . import registry
 from .dispatch import decomposition, run_node
 from .network import Network
@@ -102,7 +103,7 @@ def _lower_node(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
 
 def _why_absent(value: Any) -> str:
     if isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in value.shape):
-        return f"TensorRT has no tensors like its input ({str(value.dtype)[6:]}, {value.ndim} axes)"
+        return f"TensorRT has no tensors like its input ({dtype_name(value.dtype)}, {value.ndim} axes)"
     return "its input has a shape or dtype that TensorRT cannot hold"
 
 

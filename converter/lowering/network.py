@@ -12,10 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from .._trt import DTYPES
 from ..builder import Builder
-from ..calling import dtype_name
 from ..errors import Unsupported
 from ..graph import Size
 from ..spec import MAX_RANK
+from ..text import dtype_name
 from .sizes import Sizes
 from .tensor import BYTES, Tensor
 
