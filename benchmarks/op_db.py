@@ -27,7 +27,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from converter import Input, pipeline, simulator, to_trt
-from converter.build import Piece, lower_piece
+from converter.building import Piece, lower_piece
 from converter.capture import capture
 from converter.errors import CaptureError, InputError
 from converter.spec import Options

@@ -12,7 +12,7 @@ from torch import nn
 
 from converter import _trt, to_trt
 from converter.builder import Builder
-from converter.engine import Binding, Engine
+from converter.program import Binding, Engine
 from converter.spec import Options
 
 Inputs = tuple[torch.Tensor, ...]

@@ -9,18 +9,19 @@ from typing import Any
 
 from torch import nn
 
-from . import kernels, pipeline, simulator, store
-from .cache import Cache
-from .calling import read_inputs
+from . import kernels, pipeline, simulator
 from .capture.copying import private_copy
-from .comparison import Comparison
-from .engine import Engine
 from .errors import InputError
 from .graph import without_autocast
+from .inputs.reading import read_inputs
 from .module import TRTModule
+from .program import Engine
 from .report import Verification
+from .saved import store
+from .saved.cache import Cache
 from .spec import Options
 from .support import Support
+from .verification.comparison import Comparison
 
 
 @without_autocast()

@@ -13,9 +13,9 @@ import torch
 from torch import cuda, nn
 
 from .api import to_trt
-from .calling import read_inputs
 from .capture.copying import private_copy
 from .errors import InputError
+from .inputs.reading import read_inputs
 from .report import Report
 from .runtime import cuda_torch
 from .spec import is_size

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import _trt, gpu, progress
-from .engine import Binding, Engine
 from .errors import BuildError, DeviceError, InputError
+from .program import Binding, Engine
 from .spec import Options
 
 #: An input's smallest, usual and largest shape.

@@ -13,31 +13,31 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from . import _trt, padding, precision, progress, rows, verification
-from .build import Piece, bindings, lower_piece
+from . import _trt, padding, precision, progress, verification
 from .builder import choose_backend, choose_targets
-from .calling import Inputs
+from .building import Piece, bindings, lower_piece
 from .capture import Capture, capture
 from .capture.copying import private_copy
 from .capture.failures import run_eagerly
-from .comparison import Comparison
-from .engine import Binding
+from .capture.room import check_room
 from .errors import BuildError
-from .execution import Executor
 from .extensions import PADDED_FORMS
 from .fallback import Built, build_steps
+from .fallback.named import is_named
+from .fallback.partition import partition
 from .graph import val
-from .partition import partition
-from .partition.named import is_named
+from .inputs import Inputs
+from .module.execution import Executor
+from .passes import rows
 from .passes.fold import fold
 from .passes.precision import summary
-from .program import Program
+from .program import Binding, Program
 from .report import Report, Verification
-from .room import check_room
 from .runtime import cuda_torch
 from .runtime.checks import describe
 from .spec import Options
 from .support import Support
+from .verification.comparison import Comparison
 from .verification.conversion import reference_for, verify_conversion, verify_distance
 from .verification.layers import compare_layers
 from .verification.reference import Eager
@@ -63,14 +63,15 @@ def convert(model: nn.Module, input_shape: Any, options: Options) -> Program:
         check_room(captured.graph, options.verify)
     graph = prepare(captured, options)
     built = _build(captured, graph, options)
+    inputs = captured.input_bindings()
     program = Program(
-        captured.input_bindings(),
+        inputs,
         bindings(captured.outputs, val(graph.graph.output_node().args[0]), captured.guards),
         built.steps,
         built.axes,
         writes=captured.writes,
         calling=dataclasses.asdict(captured.inputs.calling),
-        independent=rows.independent_axes(captured),
+        independent=(str(inputs[0].shape[0]),) if rows.independent(captured.graph) else (),
     )
     for engine in program.engines:
         engine.network.stop_sharing(captured.graph.state_dict().values())

@@ -5,8 +5,41 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from .engine import Binding, Engine
-from .sizes import Guard, Range
+from .sizes import Guard, Range, Size
+
+
+@dataclass(frozen=True)
+class Binding:
+    """An input or output tensor."""
+
+    name: str
+    #: As torch spells it: "float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool".
+    dtype: str
+    shape: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Engine:
+    #: A plain serialized engine, which C++ or an inference server can deserialize.
+    plan: bytes = field(repr=False)
+    #: Named as in the plan.
+    inputs: tuple[Binding, ...]
+    outputs: tuple[Binding, ...]
+    #: "rtx" or "tensorrt", and the full version of the builder.
+    backend: str
+    version: str
+    #: The GPUs it was built for, such as ("sm86",). Empty for TensorRT-RTX's default: SM 80 and later.
+    targets: tuple[str, ...]
+    #: As the builder reports them.
+    activation_bytes: int
+    weight_bytes: int
+    layers: int
+    #: How many bytes of weights may stay on the GPU, for an engine that streams the rest from the host.
+    weight_budget: int | None = None
+    #: JSON text for each plugin that calls an operator in PyTorch, which must be defined again to load it.
+    plugins: tuple[str, ...] = ()
+    #: The `simulator.Network` read back from TensorRT, where it was kept.
+    network: Any = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -43,11 +76,11 @@ class Program:
     guards: tuple[Guard, ...] = ()
     #: Inputs that the model writes in place: input name -> the output that holds its new contents.
     writes: dict[str, str] = field(default_factory=dict)
-    #: The Python signature and output structure, as JSON data (see `structure.py`).
+    #: The Python signature and output structure, as JSON data (see `inputs/calling.py`).
     calling: Any = None
     #: The conversion's report, as JSON data (see `report.py`).
     report: Any = None
-    #: The dynamic axes along which no row affects another, so a server may join requests (see `rows.py`).
+    #: The dynamic axes along which no row affects another, so a server may join requests (see `passes/rows.py`).
     independent: tuple[str, ...] = ()
     #: Outputs whose length depends on data (see `padding`).
     lengths: dict[str, Length] = field(default_factory=dict)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from .cache import Cache
 from .errors import InputError
+from .saved.cache import Cache
 from .text import dtype_name
 from .units import read_bytes
 

@@ -1,8 +1,10 @@
-"""Numbers and tables as people read them."""
+"""Names, numbers and tables as people read them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import keyword
+import re
+from collections.abc import Collection, Sequence
 
 
 def plural(count: int, noun: str) -> str:
@@ -25,3 +27,17 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     """One line for each row, with the columns aligned."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
     return ["  ".join(str(cell).ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+
+
+def identifier(text: str) -> str:
+    text = re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
+    return f"{text}_" if keyword.iskeyword(text) else text
+
+
+def unique(name: str, taken: Collection[str]) -> str:
+    """`name`, or the first of `name_1`, `name_2`... that is free."""
+    found, count = name, 0
+    while found in taken:
+        count += 1
+        found = f"{name}_{count}"
+    return found

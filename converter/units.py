@@ -1,9 +1,10 @@
-"""Amounts of memory as people write them."""
+"""Amounts of memory: as people write them, and this machine's."""
 
 from __future__ import annotations
 
 import math
 import numbers
+import os
 import re
 from fractions import Fraction
 from typing import Any
@@ -29,3 +30,7 @@ def read_bytes(what: str, given: Any, least: int = 1) -> int:
             f"'1.5G' or a number of bytes, not {given!r}."
         )
     return int(amount)
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**40

@@ -7,11 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from converter import Input, VerificationError, _trt, cached_build, files, to_trt
+from converter import Input, VerificationError, _trt, to_trt
 from converter.builder import Builder
-from converter.cache import Cache
+from converter.building import cached as cached_build
 from converter.errors import ConversionWarning, InputError
 from converter.lowering.registry import RULES
+from converter.saved import files
+from converter.saved.cache import Cache
 
 from .test_store import engine
 
@@ -75,7 +77,7 @@ def test_bad_settings(tmp_path):
 def test_processes_share_a_cache(tmp_path):
     code = """
 import sys
-from converter.cache import Cache
+from converter import Cache
 from tests.test_store import engine
 cache, hits = Cache(sys.argv[1], 25_000), 0
 for turn in range(30):

@@ -27,8 +27,8 @@ from converter import (
 )
 from converter.cli import main
 from converter.errors import ConversionError, DeviceError, FormatError, InputError
+from converter.module.torch_piece import Runner
 from converter.program import TorchPiece
-from converter.torch_piece import Runner
 from tests.cases.case import Fn
 from tests.cases.opaque import Bend, ThreeUnsupported, warp
 from tests.support import assert_matches

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from converter import _trt, files, store
-from converter.engine import Binding, Engine
+from converter import _trt
 from converter.errors import DeviceError, FormatError, InputError
-from converter.program import Program, TorchPiece
+from converter.program import Binding, Engine, Program, TorchPiece
+from converter.saved import files, store
 from converter.sizes import Guard, Range
 
 #: Written by the first release, and never to be regenerated: users have folders like it.

@@ -21,16 +21,16 @@ from torch.export import Dim
 from torch.export.graph_signature import InputKind
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
-from .. import structure
-from ..calling import Inputs, read_inputs, unique
-from ..engine import Binding
 from ..errors import CaptureError, ConversionError
 from ..extensions import substituted
 from ..graph import SYMBOLIC, any_size, attribute, new_module, origin, val, without_autocast
+from ..inputs import Inputs, structure
+from ..inputs.reading import read_inputs
 from ..passes.canonical import canonicalize
 from ..passes.functionalize import functionalize
 from ..passes.subgraphs import splice
-from ..program import Length
+from ..program import Binding, Length
+from ..text import unique
 from .copying import private_copy
 from .examples import give_examples
 from .failures import explain

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..calling import Inputs
 from ..errors import CaptureError, ConversionError, InputError
 from ..graph import Origin
+from ..inputs import Inputs
 from ..text import dtype_name
 from .copying import private_copy
 from .state import restoring

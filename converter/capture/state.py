@@ -14,9 +14,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import structure
-from ..calling import Inputs
 from ..errors import CaptureError
+from ..inputs import Inputs, structure
 from .copying import private_copy
 
 _BOOKKEEPING = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"_buffers", "_parameters"}

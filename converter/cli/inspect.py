@@ -7,8 +7,9 @@ import dataclasses
 import json
 from typing import Any
 
-from .. import _trt, store
+from .. import _trt
 from ..program import Program
+from ..saved import store
 from ..text import memory
 
 

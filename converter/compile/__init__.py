@@ -17,8 +17,8 @@ from torch import fx
 
 from .. import pipeline
 from ..errors import ConversionError, DeviceError, InputError, warn
-from ..execution import Executor
 from ..module import TRTModule
+from ..module.execution import Executor
 from ..runtime import cuda_torch
 from ..runtime.checks import bind_axes
 from ..spec import Options

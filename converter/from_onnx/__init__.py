@@ -7,13 +7,13 @@ import os
 import time
 from typing import Any
 
-from .. import cached_build, pipeline, progress, verification
+from .. import pipeline, progress, verification
 from ..builder import choose_backend, choose_targets
-from ..calling import Inputs
-from ..engine import Binding
+from ..building import cached as cached_build
 from ..errors import BuildError, InputError
-from ..execution import Executor
-from ..program import Program
+from ..inputs import Inputs
+from ..module.execution import Executor
+from ..program import Binding, Program
 from ..report import Verification
 from ..spec import Options
 from ..support import Support, UnsupportedError

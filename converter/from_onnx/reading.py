@@ -14,14 +14,14 @@ import onnx
 import torch
 from google.protobuf.message import DecodeError
 
-from .. import calling
 from .._trt import DTYPES
-from ..calling import Inputs, unique
 from ..errors import FormatError, InputError
+from ..inputs import Inputs
+from ..inputs.reading import as_input, bind, spell_dtype, split_arguments
+from ..inputs.structure import describe
 from ..sizes import Size
 from ..spec import Input
-from ..structure import describe
-from ..text import dtype_name
+from ..text import dtype_name, unique
 from . import graphs
 
 
@@ -115,8 +115,8 @@ def _sort(graph: onnx.GraphProto) -> str | None:
 def read_inputs(source: Source, input_shape: Any) -> Inputs:
     """Inputs that `input_shape` leaves out, or all if it is None, have the shapes in the file."""
     declared = {value.name: value for value in graphs.real_inputs(source.model.graph)}
-    args, kwargs = ((), {}) if input_shape is None else calling.split_arguments(input_shape)
-    specs = [(name, calling.as_input(value)) for name, value in (*((None, a) for a in args), *kwargs.items())]
+    args, kwargs = ((), {}) if input_shape is None else split_arguments(input_shape)
+    specs = [(name, as_input(value)) for name, value in (*((None, a) for a in args), *kwargs.items())]
     given = {name or spec.name: spec for name, spec in specs if spec and (name or spec.name)}
     unnamed = [spec for name, spec in specs if spec and not (name or spec.name)]
     given |= zip([name for name in declared if name not in given], unnamed)
@@ -128,10 +128,10 @@ def read_inputs(source: Source, input_shape: Any) -> Inputs:
         )
     parameters: dict[str, Input] = {}
     for name, value in declared.items():
-        parameters[unique(calling.identifier(name), parameters)] = _input(value, given.get(name))
+        parameters[unique(identifier(name), parameters)] = _input(value, given.get(name))
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature([inspect.Parameter(name, kind) for name in parameters])
-    inputs = calling.bind(signature, list(parameters.values()), torch.float32)
+    inputs = bind(signature, list(parameters.values()), torch.float32)
     names = tuple(value.name for value in source.model.graph.output)
     inputs.calling.result = describe(names if names[1:] else names[0], lambda v, _: v if v in names else None)
     return inputs
@@ -169,7 +169,7 @@ def _input(value: onnx.ValueInfoProto, given: Input | None) -> Input:
             "To let a fixed axis vary, export the model again with that axis dynamic."
         )
     asked = spec.dtype if spec.dtype is not None else getattr(spec.example, "dtype", dtype)
-    if calling.spell_dtype(asked) != dtype:
+    if spell_dtype(asked) != dtype:
         raise InputError(f"The file declares the input {value.name!r} as {dtype}, not {dtype_name(asked)}.")
     spec.name, spec.dtype = value.name, dtype
     # Files often reuse a name for two axes of one input, such as "size", without meaning them to be equal.

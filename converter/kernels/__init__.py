@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .. import _trt
-from ..engine import Engine
 from ..errors import InputError, Unsupported
 from ..extensions import overloads_of
 from ..lowering import Tensor, rule
 from ..lowering.network import current
+from ..program import Engine
 from . import ahead_of_time, in_pytorch
 from .call import describe
 

@@ -11,11 +11,11 @@ import dataclasses
 
 from torch import fx
 
-from ..calling import unique
 from ..capture import Capture
 from ..extensions import PADDED_FORMS
 from ..graph import copy_module, finish, val
 from ..program import Length, Program
+from ..text import unique
 from .ragged import is_ragged, padded_axis
 from .twins import Padder
 

@@ -12,7 +12,6 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from .. import rows
 from ..extensions import PADDED_FORMS
 from ..graph import (
     arguments,
@@ -23,6 +22,7 @@ from ..graph import (
     origin,
     val,
 )
+from ..passes import rows
 from ..passes.subgraphs import splice, trace_function
 from .ragged import (
     Unpaddable,

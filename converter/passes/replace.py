@@ -12,9 +12,9 @@ import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
 
-from ..calling import unique
 from ..errors import InputError
 from ..graph import arguments, fake_mode, faking, op_name, origin, val
+from ..text import unique
 
 aten = torch.ops.aten
 

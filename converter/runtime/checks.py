@@ -5,9 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Mapping
 
-from ..engine import Binding
 from ..errors import InputError
-from ..program import Program
+from ..program import Binding, Program
 from ..sizes import evaluate
 
 _REMEMBERED = 1024

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..engine import Binding, Engine
 from ..errors import DeviceError
+from ..program import Binding, Engine
 from .pool import Pool
 from .session import Session, Shapes
 

@@ -12,8 +12,8 @@ import torch
 from torch import cuda
 
 from .. import gpu
-from ..engine import Engine
 from ..errors import DeviceError, InputError
+from ..program import Engine
 from .pool import MAX_CONTEXTS, Pool, check_limit
 from .session import Session, Shapes
 

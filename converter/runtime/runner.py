@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import store
-from ..engine import Binding
 from ..errors import DeviceError, InputError
-from ..files import PathLike
-from ..program import Program
+from ..program import Binding, Program
+from ..saved import store
+from ..saved.files import PathLike
 from .checks import bind_axes, check_names
 from .cuda_numpy import NumpyEngine, numpy_dtype
 from .pool import MAX_CONTEXTS, check_limit

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import _trt, gpu
-from ..engine import Engine
 from ..errors import DeviceError, FormatError
+from ..program import Engine
 from .graphs import GraphLauncher
 from .kernels import KernelCache
 

@@ -7,11 +7,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import files, store
 from ..errors import InputError
-from ..files import PathLike
 from ..program import Program
 from ..runtime.runner import require_engines_only
+from ..saved import files, store
+from ..saved.files import PathLike
 from . import triton_config
 
 # Exported repositories import this name, so it must never move.

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..engine import Binding
-from ..program import Program
+from ..program import Binding, Program
 
 _TYPES = {
     "float64": "FP64",

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from .. import progress
-from ..calling import Inputs
 from ..errors import InputError, SimulationError, VerificationError, warn
-from ..execution import Executor
+from ..inputs import Inputs
+from ..module.execution import Executor
 from ..report import Verification
 from ..runtime.checks import bind_axes
 from .judge import Verdict, judge

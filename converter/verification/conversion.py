@@ -10,17 +10,17 @@ from collections.abc import Iterator
 from torch import fx
 
 from .. import simulator
-from ..calling import Inputs
 from ..capture import Capture
-from ..comparison import Comparison
 from ..errors import ConversionError, VerificationError, warn
-from ..execution import Executor
+from ..inputs import Inputs
+from ..module.execution import Executor
 from ..passes.precision.ops import is_quantized
 from ..passes.precision.summary import float_format
 from ..program import Program
 from ..report import Verification
 from ..spec import Options
 from . import compare, verify
+from .comparison import Comparison
 from .judge import distance
 from .layers import compare_layers
 from .quantized import Quantized

@@ -21,11 +21,10 @@ from torch.utils import _pytree as pytree
 from .. import simulator
 from ..builder import Builder
 from ..capture import Capture
-from ..comparison import Comparison, Row
 from ..errors import ConversionWarning
+from ..fallback.named import named_nodes
 from ..graph import fake_mode, op_name, origin
 from ..lowering import Network, Tensor, lower
-from ..partition.named import named_nodes
 from ..passes.evaluate import Run, floats, in_fp32, widen
 from ..passes.precision.assign import NAMES
 from ..passes.precision.families import name
@@ -33,6 +32,7 @@ from ..passes.precision.ops import DEQUANTIZE, FAKE_QUANTIZE
 from ..passes.precision.summary import dtype_of
 from ..simulator.network import topological
 from ..spec import Options
+from .comparison import Comparison, Row
 from .judge import MULTIPLE, distance
 from .quantized import unquantized
 from .reference import Tensors

@@ -10,8 +10,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .. import torch_piece
 from ..graph import written_arguments
+from ..module import torch_piece
 from ..program import Program, TorchPiece
 
 

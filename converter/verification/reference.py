@@ -9,11 +9,10 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from .. import structure
-from ..calling import Inputs
 from ..capture.copying import private_copy
 from ..capture.failures import run_eagerly
 from ..errors import InputError, VerificationError
+from ..inputs import Inputs, structure
 from ..program import Program
 from .rounding import Rounding
 

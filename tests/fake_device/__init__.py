@@ -13,10 +13,11 @@ import types
 import weakref
 from unittest import mock
 
-from converter import _trt, gpu, simulator, store
-from converter.engine import Engine
+from converter import _trt, gpu, simulator
+from converter.program import Engine
 from converter.runtime import cuda_torch, kernels
 from converter.runtime.pool import Pool
+from converter.saved import store
 
 from . import trt_runtime
 from .device import Device, Fault

@@ -5,10 +5,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from converter import ConversionWarning, Input, load, to_trt
-from converter.calibration import samples
-from converter.calling import read_inputs
 from converter.cli import main
 from converter.errors import InputError
+from converter.inputs.reading import read_inputs
+from converter.precision.calibration import samples
 
 MODEL, SHAPE = nn.Linear(4, 3).eval(), (2, 4)
 ROWS = torch.arange(20.0).reshape(5, 4)

@@ -2,9 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from converter import ConversionWarning, Input, load, probe, to_trt, verify
+from converter import ConversionWarning, Input, load, to_trt, verify
 from converter.errors import InputError
 from converter.passes import evaluate
+from converter.precision import probe
 from tests.cases.case import Fn
 from tests.precision.models import SHAPE, Loud, Net, dtypes, off_by
 

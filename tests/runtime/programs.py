@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
-from converter import _trt, gpu, simulator, store
-from converter.engine import Binding, Engine
-from converter.program import Program
+from converter import _trt, gpu, simulator
+from converter.program import Binding, Engine, Program
+from converter.saved import store
 from converter.sizes import Range, evaluate
 
 AXES = {"batch": Range(0, 4, 16)}

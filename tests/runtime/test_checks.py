@@ -3,10 +3,9 @@ import dataclasses
 import pytest
 
 from converter import gpu
-from converter.engine import Binding
 from converter.errors import InputError
 from converter.gpu import Gpu
-from converter.program import Program
+from converter.program import Binding, Program
 from converter.runtime.checks import bind_axes
 from converter.sizes import Guard, Range
 

@@ -5,12 +5,12 @@ import sys
 import numpy as np
 import pytest
 
-from converter import runtime, store
-from converter.engine import Binding
+from converter import runtime
 from converter.errors import ConversionWarning, DeviceError, InputError
 from converter.gpu import Gpu
-from converter.program import Program, TorchPiece
+from converter.program import Binding, Program, TorchPiece
 from converter.runtime import kernels, session
+from converter.saved import store
 
 from . import programs
 

@@ -5,10 +5,9 @@ import os
 
 import pytest
 
-from converter import files, store
-from converter.engine import Binding, Engine
 from converter.errors import InputError
-from converter.program import Program, TorchPiece
+from converter.program import Binding, Engine, Program, TorchPiece
+from converter.saved import files, store
 from converter.serving import export_triton
 from converter.sizes import Guard, Range
 

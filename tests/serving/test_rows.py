@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from converter import rows
 from converter.capture import capture
+from converter.passes import rows
 from converter.spec import Input
 
 TABLE = torch.randn(16, 4, 6)
@@ -76,9 +76,9 @@ def test_the_proof_agrees_with_the_numbers(name):
     model = Lambda(function).eval()
     x = torch.randn(5, 4, 6, generator=torch.Generator().manual_seed(0))
     unmixed = torch.allclose(model(x), torch.cat([model(x[:2]), model(x[2:])]), atol=1e-5)
-    proven = rows.independent_axes(capture(model, Input(min=(1, 4, 6), max=(8, 4, 6)))) == ("x_0",)
+    proven = rows.independent(capture(model, Input(min=(1, 4, 6), max=(8, 4, 6))).graph)
     assert proven == unmixed == (name in INDEPENDENT)
 
 
 def test_a_fixed_batch_proves_nothing():
-    assert rows.independent_axes(capture(nn.ReLU().eval(), (2, 4))) == ()
+    assert not rows.independent(capture(nn.ReLU().eval(), (2, 4)).graph)

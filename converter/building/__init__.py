@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import cached_build, simulator
-from .builder import Builder
-from .capture.guards import Guards
-from .engine import Binding, Engine
-from .graph import fake_mode, val
-from .lowering import Failure, Network, lower
-from .sizes import evaluate
-from .spec import Options
-from .support import Support, UnsupportedError
-from .text import dtype_name
+from .. import simulator
+from ..builder import Builder
+from ..capture.guards import Guards
+from ..graph import fake_mode, val
+from ..lowering import Failure, Network, lower
+from ..program import Binding, Engine
+from ..sizes import evaluate
+from ..spec import Options
+from ..support import Support, UnsupportedError
+from ..text import dtype_name
+from . import cached
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,7 @@ def build_engine(piece: Piece, options: Options, guards: Guards) -> Engine:
         if not all(isinstance(size, int) for size in binding.shape)
     }
     network = simulator.read(builder.network, builder.backend.trt, builder.memory)
-    return dataclasses.replace(
-        cached_build.build(builder, network, inputs, outputs, profile), network=network
-    )
+    return dataclasses.replace(cached.build(builder, network, inputs, outputs, profile), network=network)
 
 
 def bindings(names: Sequence[str], tensors: Sequence[torch.Tensor], guards: Guards) -> tuple[Binding, ...]:

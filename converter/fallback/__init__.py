@@ -7,20 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from . import torch_piece
-from .budget import build_engines
-from .build import Piece
-from .capture.guards import Guards
-from .engine import Engine
-from .errors import warn
-from .lowering import Failure
+from ..building import Piece
+from ..building.budget import build_engines
+from ..capture.guards import Guards
+from ..errors import warn
+from ..lowering import Failure
+from ..module import torch_piece
+from ..program import Engine, TorchPiece
+from ..report import Fallback
+from ..sizes import Range
+from ..spec import Options
+from ..support import Support
+from ..text import plural
 from .partition import Plan, partition
-from .program import TorchPiece
-from .report import Fallback
-from .sizes import Range
-from .spec import Options
-from .support import Support
-from .text import plural
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import fx
 
-from .capture import Capture, capture
-from .errors import ConversionError, InputError, warn
-from .graph import val
-from .passes.evaluate import floats
-from .passes.fold import fold
-from .passes.precision.existing import adopt
-from .passes.precision.ranges import Ranges, measure
-from .sizes import evaluate
-from .spec import Input
+from ..capture import Capture, capture
+from ..errors import ConversionError, InputError, warn
+from ..graph import val
+from ..passes.evaluate import floats
+from ..passes.fold import fold
+from ..passes.precision.existing import adopt
+from ..passes.precision.ranges import Ranges, measure
+from ..sizes import evaluate
+from ..spec import Input
 
 #: The example is cropped if a tensor would have more elements than this.
 MAX_ELEMENTS = 2**24

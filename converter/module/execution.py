@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
 
-from . import simulator, torch_piece
-from .engine import Engine
-from .errors import InputError, SimulationError
-from .graph import without_autocast
-from .program import Program, TorchPiece
-from .runtime import cuda_torch
-from .runtime.checks import bind_axes
-from .sizes import evaluate
-from .text import dtype_name
+from .. import simulator
+from ..errors import InputError, SimulationError
+from ..graph import without_autocast
+from ..program import Engine, Program, TorchPiece
+from ..runtime import cuda_torch
+from ..runtime.checks import bind_axes
+from ..sizes import evaluate
+from ..text import dtype_name
+from . import torch_piece
 
 Tensors = dict[str, torch.Tensor]
 #: A step as a function of the values so far, which are tensors and the sizes of axes.

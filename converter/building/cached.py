@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 
-from . import gpu, simulator
-from .builder import Builder, Profile
-from .engine import Binding, Engine
-from .errors import warn
-from .lowering.registry import RULES
+from .. import gpu, simulator
+from ..builder import Builder, Profile
+from ..errors import warn
+from ..lowering.registry import RULES
+from ..program import Binding, Engine
 
 
 def build(
@@ -103,5 +103,5 @@ def _source(rule: Any) -> str:
 @functools.cache
 def _own_source() -> str:
     """Stands for this package's version, which does not change from one commit to the next."""
-    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -25,8 +25,8 @@ from typing import Any
 
 import torch
 
-from .errors import InputError
-from .text import dtype_name
+from ..errors import InputError
+from ..text import dtype_name
 
 Tree = dict[str, Any]
 Path = tuple[str | int, ...]

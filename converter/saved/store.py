@@ -14,11 +14,12 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from . import _trt, files, manifest
-from .errors import DeviceError, FormatError, InputError
+from .. import _trt
+from ..errors import DeviceError, FormatError, InputError
+from ..program import Program
+from . import files, manifest
 from .files import PathLike
 from .manifest import Manifest
-from .program import Program
 
 _DRAFT = ".trt-converter-draft-"
 _COMMITTED = ".trt-converter-committed"

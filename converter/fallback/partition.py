@@ -14,7 +14,7 @@ from torch import fx, nn
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
-from ..build import Piece, lower_piece
+from ..building import Piece, lower_piece
 from ..capture.guards import Guards
 from ..graph import copy_module, op_name, val
 from ..lowering import Failure

@@ -8,11 +8,10 @@ import os
 import time
 from pathlib import Path
 
+from ..errors import FormatError, InputError, warn
+from ..program import Binding, Engine, Program
 from . import files, store
-from .engine import Binding, Engine
-from .errors import FormatError, InputError, warn
 from .files import PathLike
-from .program import Program
 
 MAX_BYTES = 10 << 30
 

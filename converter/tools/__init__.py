@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from .capture import capture
-from .errors import InputError
-from .graph import arguments, attribute, copy_module, finish, is_constant, largest, origin, val
-from .passes import replace
-from .passes.convolutions import ChannelSplitter, convolutions, most_parts, name_of, split_rows
-from .passes.split import costs
-from .passes.split.links import kind
-from .spec import is_size
+from ..capture import capture
+from ..errors import InputError
+from ..graph import arguments, attribute, copy_module, finish, is_constant, largest, origin, val
+from ..passes import replace
+from ..passes.convolutions import ChannelSplitter, convolutions, most_parts, name_of, split_rows
+from ..passes.split import costs
+from ..passes.split.links import kind
+from ..spec import is_size
+from ..units import read_bytes
 from .tracing import publish
-from .units import read_bytes
 
 _WAYS = ("out_channels", "in_channels", "rows")
 

@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from . import sizes
-from ._trt import DTYPES
-from .engine import Binding, Engine
-from .errors import FormatError
-from .program import Length, Program, TorchPiece
-from .sizes import Guard, Range
+from .. import sizes
+from .._trt import DTYPES
+from ..errors import FormatError
+from ..program import Binding, Engine, Length, Program, TorchPiece
+from ..sizes import Guard, Range
 
 NAME = "model.json"
 FORMAT = "trt-converter"

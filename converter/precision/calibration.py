@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import progress, structure
-from .calling import Inputs
-from .errors import InputError, warn
-from .spec import Input
-from .text import dtype_name
+from .. import progress
+from ..errors import InputError, warn
+from ..inputs import Inputs, structure
+from ..spec import Input
+from ..text import dtype_name
 
 Tensors = dict[str, torch.Tensor]
 

@@ -21,13 +21,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from .._trt import DTYPES
-from ..calling import unique
 from ..capture.guards import Guards
 from ..errors import FormatError
 from ..graph import SYMBOLIC, arguments, emit, fake_mode, op_name, val
 from ..sizes import Range, evaluate
 from ..spec import MAX_RANK
-from ..text import dtype_name
+from ..text import dtype_name, unique
 
 aten = torch.ops.aten
 

@@ -12,21 +12,21 @@ from typing import Any
 
 from torch import fx
 
-from . import progress
-from .build import Piece, build_engine
-from .capture.guards import Guards
-from .engine import Engine
-from .errors import BuildError, ConversionError
-from .graph import op_name, origin, val
-from .passes.split import costs
-from .passes.split.layout import Layout, Stage
-from .passes.split.links import SUMMED, kind
-from .passes.split.padding import merge_padding
-from .passes.split.planner import Plan, Planner
-from .passes.split.tiles import split
-from .report import Memory, Split, Step
-from .spec import Options
-from .text import memory
+from .. import progress
+from ..capture.guards import Guards
+from ..errors import BuildError, ConversionError
+from ..graph import op_name, origin, val
+from ..passes.split import costs
+from ..passes.split.layout import Layout, Stage
+from ..passes.split.links import SUMMED, kind
+from ..passes.split.padding import merge_padding
+from ..passes.split.planner import Plan, Planner
+from ..passes.split.tiles import split
+from ..program import Engine
+from ..report import Memory, Split, Step
+from ..spec import Options
+from ..text import memory
+from . import Piece, build_engine
 
 #: Builds that aim at the budget, before the leanest plans are tried.
 _CORRECTIONS = 6

@@ -13,20 +13,21 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from . import calibration, progress
-from .calling import Inputs
-from .capture import Capture
-from .errors import InputError, warn
-from .graph import copy_module, finish, origin
-from .partition.named import is_named
-from .passes.evaluate import HALVES
-from .passes.precision import quantize
-from .passes.precision.assign import DTYPES, NAMES, Pins, assign, set_io_dtype
-from .passes.precision.existing import adopt
-from .passes.precision.ops import is_quantized
-from .passes.precision.ranges import Ranges, measure
+from .. import progress
+from ..capture import Capture
+from ..errors import InputError, warn
+from ..fallback.named import is_named
+from ..graph import copy_module, finish, origin
+from ..inputs import Inputs
+from ..passes.evaluate import HALVES
+from ..passes.precision import quantize
+from ..passes.precision.assign import DTYPES, NAMES, Pins, assign, set_io_dtype
+from ..passes.precision.existing import adopt
+from ..passes.precision.ops import is_quantized
+from ..passes.precision.ranges import Ranges, measure
+from ..spec import QUANTIZED, Options
+from . import calibration
 from .probe import probe
-from .spec import QUANTIZED, Options
 
 
 def resolve(options: Options, model: Any) -> Options:

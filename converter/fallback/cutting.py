@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ..build import Piece
-from ..calling import unique
+from ..building import Piece
 from ..graph import SYMBOLIC, origin, val
+from ..text import unique
 from .axes import Axes, axis_of, symbols, tensors
 
 aten = torch.ops.aten

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import simulator, store, structure
-from .calling import Calling
-from .engine import Engine
-from .errors import InputError
+from .. import simulator
+from ..errors import InputError
+from ..inputs import structure
+from ..inputs.calling import Calling
+from ..program import Engine, Program
+from ..report import Report
+from ..runtime.pool import MAX_CONTEXTS
+from ..saved import store
 from .execution import Executor, Tensors
-from .program import Program
-from .report import Report
-from .runtime.pool import MAX_CONTEXTS
 
 
 class _Call:

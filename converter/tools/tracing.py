@@ -14,16 +14,15 @@ import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
 
-from . import structure
-from .capture import Capture, capture
-from .capture.copying import private_copy
-from .capture.failures import run_eagerly
-from .engine import Binding
-from .errors import InputError
-from .program import Program
-from .runtime.checks import check_shapes
-from .sizes import Guard, Range
-from .structure import Tree
+from ..capture import Capture, capture
+from ..capture.copying import private_copy
+from ..capture.failures import run_eagerly
+from ..errors import InputError
+from ..inputs import structure
+from ..inputs.structure import Tree
+from ..program import Binding, Program
+from ..runtime.checks import check_shapes
+from ..sizes import Guard, Range
 
 
 def trace(model: nn.Module, input_shape: Any) -> fx.GraphModule:

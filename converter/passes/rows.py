@@ -17,8 +17,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from .capture import Capture
-from .graph import SYMBOLIC, arguments, val
+from ..graph import SYMBOLIC, arguments, val
 
 #: The axes of a tensor argument that an operator mixes, given all arguments, its name and its rank.
 _Mixed = Callable[[dict[str, Any], str, int], Any]
@@ -101,12 +100,8 @@ class _Rows:
     inner: Any
 
 
-def independent_axes(captured: Capture) -> tuple[str, ...]:
-    """The dynamic axis that every input and output starts with, if no row along it affects another."""
-    return (str(captured.input_bindings()[0].shape[0]),) if _independent(captured.graph) else ()
-
-
-def _independent(module: fx.GraphModule) -> bool:
+def independent(module: fx.GraphModule) -> bool:
+    """Whether every input and output starts with one dynamic axis, along which no row affects another."""
     inputs = module.graph.find_nodes(op="placeholder")
     ends = [*inputs, *module.graph.output_node().all_input_nodes]
     batches = {_expression(val(node).shape[0]) if val(node).ndim else None for node in ends}

@@ -1,139 +1,30 @@
-"""How a model is called: from `input_shape` to named input tensors, and between those and Python calls."""
+"""Reads `input_shape` against a model's signature (see docs/inputs.md)."""
 
 from __future__ import annotations
 
 import copy
 import inspect
-import keyword
 import math
 import os
-import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from . import structure
-from ._trt import DTYPES
-from .engine import Binding
-from .errors import InputError
-from .room import host_memory
-from .sizes import Range
-from .spec import UNSET, Input, is_size
+from .._trt import DTYPES
+from ..errors import InputError
+from ..sizes import Range
+from ..spec import UNSET, Input, is_size
+from ..text import dtype_name, identifier, memory, unique
+from ..units import host_memory
+from . import Inputs, structure
+from .calling import LITERALS, Calling
 from .structure import Tree
-from .text import dtype_name, memory
 
-_Parameter = inspect.Parameter
-_POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
-_LITERALS = (type(None), bool, int, float, str)
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 #: Inputs that TensorRT has no type for are carried in a wider or narrower one (see `lowering`).
 _INPUT_DTYPES = {*DTYPES, "float64", "int16"} - {"int4", "float8_e4m3fn"}
-
-
-@dataclass
-class Calling:
-    """The model's signature, with the layout of the arguments it was converted for and of its result."""
-
-    #: The parameters that can be passed by position, in order; `*args` appear as `args_0`, `args_1`.
-    parameters: list[str]
-    #: How many of `parameters` were passed by position.
-    positional: int
-    arguments: dict[str, Tree]
-    #: The defaults that are plain literals.
-    defaults: dict[str, Any]
-    result: Tree = field(default_factory=dict)
-
-    def tensors(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The tensors of a call by name. The call must have the layout and literals that were converted."""
-        given = dict(zip(self.parameters, args))
-        given.update(kwargs)
-        if len(given) != len(args) + len(kwargs):
-            raise InputError(f"Too many arguments, or one given twice: the model takes {self._spelled()}.")
-        tensors: dict[str, Any] = {}
-        for name, tree in self.arguments.items():
-            value = given.pop(name, self.defaults.get(name, UNSET))
-            if value is UNSET or (value is None and tree["kind"] == "tensor"):
-                raise InputError(f"The argument {name!r} is missing: the model takes {self._spelled()}.")
-            structure.match(tree, value, tensors, (name,))
-        for name, value in given.items():
-            if not isinstance(value, _LITERALS) or value != self.defaults.get(name, UNSET):
-                raise InputError(
-                    f"The model was converted without the argument {name!r}: it takes {self._spelled()}. "
-                    "Convert again with that argument in input_shape."
-                )
-        return tensors
-
-    def call(self, function: Callable[..., Any], tensors: Mapping[str, Any]) -> Any:
-        """Call `function` as the model is called, with these tensors."""
-        given = {name: structure.build(tree, tensors) for name, tree in self.arguments.items()}
-        args = [given.pop(name) for name in self.parameters[: self.positional]]
-        return function(*args, **given)
-
-    def signature(self) -> inspect.Signature:
-        """The converted arguments, as far as Python can spell them."""
-        last = max((i + 1 for i, name in enumerate(self.parameters) if name in self.arguments), default=0)
-        kinds: dict[str, Any] = dict.fromkeys(self.parameters[:last], _Parameter.POSITIONAL_OR_KEYWORD)
-        kinds |= {n: _Parameter.KEYWORD_ONLY for n in self.arguments if n not in kinds and _is_name(n)}
-        return inspect.Signature([_Parameter(name, kind) for name, kind in kinds.items()])
-
-    def _spelled(self) -> str:
-        return f"({', '.join(self.arguments)})"
-
-
-@dataclass
-class Inputs:
-    """`input_shape`, read against a model's signature."""
-
-    calling: Calling
-    #: Every tensor by name, with its torch dtype and a name for each dynamic axis.
-    tensors: dict[str, Input]
-    axes: dict[str, Range]
-
-    def sizes(self, which: str) -> dict[str, int]:
-        """Each dynamic axis at its "min", "opt" or "max"."""
-        return {name: getattr(extent, which) for name, extent in self.axes.items()}
-
-    def named_as(self, calling: Mapping[str, Any]) -> Inputs:
-        """These inputs under the names that they have in a saved `Calling`, whose layout they must fit."""
-        other = Calling(**calling)
-        tensors = self.calling.call(lambda *args, **kwargs: other.tensors(args, kwargs), self.tensors)
-        return Inputs(other, tensors, self.axes)
-
-    def bindings(self) -> tuple[Binding, ...]:
-        return tuple(
-            Binding(name, dtype_name(spec.dtype), tuple(spec.axes.get(i, n) for i, n in enumerate(spec.opt)))
-            for name, spec in self.tensors.items()
-        )
-
-    def shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
-        return {
-            name: tuple(sizes[spec.axes[i]] if i in spec.axes else size for i, size in enumerate(spec.opt))
-            for name, spec in self.tensors.items()
-        }
-
-    def examples(self, sizes: Mapping[str, int], seed: int = 0) -> dict[str, torch.Tensor]:
-        """Fresh CPU tensors: the user's examples, cropped or repeated to these sizes, else random values."""
-        generator = torch.Generator().manual_seed(seed)
-        return {
-            name: _example(self.tensors[name], shape, generator) for name, shape in self.shapes(sizes).items()
-        }
-
-
-def _example(spec: Input, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
-    if spec.example is not None:
-        tensor = spec.example.detach().to("cpu", spec.dtype, copy=True)
-        for axis, size in enumerate(shape):
-            if size != tensor.shape[axis]:
-                tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
-        return tensor.contiguous()
-    if spec.dtype.is_floating_point:
-        return torch.randn(shape, generator=generator).to(spec.dtype)
-    # Without an example, 0 and 1 are the only values sure to be valid as indices and as a mask.
-    tensor = torch.randint(256 if spec.dtype == torch.uint8 else 2, shape, generator=generator)
-    torch.atleast_1d(tensor)[..., :1].clamp_(min=1)  # so that no row of a mask hides everything
-    return tensor.to(spec.dtype)
 
 
 def read_inputs(model: torch.nn.Module, input_shape: Any) -> Inputs:
@@ -167,7 +58,7 @@ def bind(signature: inspect.Signature, input_shape: Any, float_dtype: torch.dtyp
     parameters = [p.name for p in signature.parameters.values() if p.kind in _POSITIONAL]
     rest = next((p.name for p in signature.parameters.values() if p.kind == p.VAR_POSITIONAL), "")
     parameters += [f"{rest}_{i}" for i in range(len(args) - len(parameters))]
-    defaults = {p.name: p.default for p in signature.parameters.values() if isinstance(p.default, _LITERALS)}
+    defaults = {p.name: p.default for p in signature.parameters.values() if isinstance(p.default, LITERALS)}
 
     tensors: dict[str, Input] = {}
 
@@ -200,7 +91,7 @@ def split_arguments(input_shape: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if (
             len(input_shape) > 2
             and sum(map(is_size, input_shape)) >= len(input_shape) - 1
-            and all(isinstance(size, (*_LITERALS, np.generic)) for size in input_shape)
+            and all(isinstance(size, (*LITERALS, np.generic)) for size in input_shape)
         ):
             Input(input_shape)  # meant as a shape, such as (None, 3, 224, 224): this says what is wrong
         return tuple(input_shape), {}
@@ -289,24 +180,6 @@ def _name_axes(tensors: dict[str, Input]) -> dict[str, Range]:
             if extent.min != extent.max:
                 axes[symbol], spec.axes[axis] = first, symbol
     return axes
-
-
-def _is_name(text: str) -> bool:
-    return text.isidentifier() and not keyword.iskeyword(text)
-
-
-def identifier(text: str) -> str:
-    text = re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
-    return f"{text}_" if keyword.iskeyword(text) else text
-
-
-def unique(name: str, taken: Collection[str]) -> str:
-    """`name`, or the first of `name_1`, `name_2`... that is free."""
-    found, count = name, 0
-    while found in taken:
-        count += 1
-        found = f"{name}_{count}"
-    return found
 
 
 def spell_dtype(given: Any) -> str:

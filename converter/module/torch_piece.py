@@ -18,11 +18,11 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from .errors import ConversionError, FormatError, InputError, Unsupported
-from .extensions import load_plugins
-from .graph import attribute, on_copies, op_name, origin
-from .program import TorchPiece
-from .sizes import evaluate
+from ..errors import ConversionError, FormatError, InputError, Unsupported
+from ..extensions import load_plugins
+from ..graph import attribute, on_copies, op_name, origin
+from ..program import TorchPiece
+from ..sizes import evaluate
 
 aten = torch.ops.aten
 

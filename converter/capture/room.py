@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import os
-
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from .errors import InputError
-from .graph import largest, op_name, origin, val
-from .text import memory
+from ..errors import InputError
+from ..graph import largest, op_name, origin, val
+from ..text import memory
+from ..units import host_memory
 
 #: TensorRT's limit for one tensor.
 _MAX_ELEMENTS = 2**40
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**40
 
 
 def check_room(module: fx.GraphModule, verifying: bool) -> None:
