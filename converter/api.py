@@ -17,6 +17,7 @@ from .inputs.reading import read_inputs
 from .module import TRTModule
 from .program import Engine
 from .report import Verification
+from .runtime.pool import MAX_CONTEXTS
 from .saved import store
 from .saved.cache import Cache
 from .spec import Options
@@ -120,8 +121,10 @@ def _route(model: Any) -> Any:
     return from_onnx
 
 
-def load(folder: str | os.PathLike[str], **runtime_options: Any) -> TRTModule:
-    """Open a folder written by `save`. The options are `cuda_graphs` and `max_contexts` (docs/runtime.md)."""
+def load(
+    folder: str | os.PathLike[str], *, cuda_graphs: bool = False, max_contexts: int = MAX_CONTEXTS
+) -> TRTModule:
+    """Open a folder written by `save`. See docs/runtime.md for the options."""
     with store.opened(folder) as saved:
         program, networks = saved.program(), iter(saved.simulation() or ())
     kernels.register(program.engines)
@@ -132,4 +135,5 @@ def load(folder: str | os.PathLike[str], **runtime_options: Any) -> TRTModule:
         else step
         for step in program.steps
     )
-    return TRTModule(dataclasses.replace(program, steps=steps), **runtime_options)
+    program = dataclasses.replace(program, steps=steps)
+    return TRTModule(program, cuda_graphs=cuda_graphs, max_contexts=max_contexts)

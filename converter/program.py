@@ -80,7 +80,7 @@ class Program:
     calling: Any = None
     #: The conversion's report, as JSON data (see `report.py`).
     report: Any = None
-    #: The dynamic axes along which no row affects another, so a server may join requests (see `passes/rows.py`).
+    #: The dynamic axes along which no row affects another, so a server may join requests (`passes/rows.py`).
     independent: tuple[str, ...] = ()
     #: Outputs whose length depends on data (see `padding`).
     lengths: dict[str, Length] = field(default_factory=dict)

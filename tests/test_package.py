@@ -1,6 +1,7 @@
 """The wheel works outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -36,3 +37,10 @@ def test_every_public_name_exists_and_every_error_is_a_conversion_error():
         found = getattr(converter, name)
         if isinstance(found, type) and issubclass(found, Exception) and not issubclass(found, Warning):
             assert issubclass(found, converter.ConversionError)
+
+
+def test_type_checkers_and_the_manual_know_every_public_name():
+    source, manual = Path(converter.__file__).read_text(), (ROOT / "docs" / "api.md").read_text()
+    declared = {name: home for home, name in re.findall(r"from \.([\w.]+) import (\w+) as", source)}
+    assert declared == converter._HOMES
+    assert [name for name in converter.__all__ if not re.search(rf"\b{name}\b", manual)] == []

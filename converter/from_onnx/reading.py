@@ -21,7 +21,7 @@ from ..inputs.reading import as_input, bind, spell_dtype, split_arguments
 from ..inputs.structure import describe
 from ..sizes import Size
 from ..spec import Input
-from ..text import dtype_name, unique
+from ..text import dtype_name, identifier, unique
 from . import graphs
 
 

@@ -16,7 +16,6 @@ from ..inputs import structure
 from ..inputs.calling import Calling
 from ..program import Engine, Program
 from ..report import Report
-from ..runtime.pool import MAX_CONTEXTS
 from ..saved import store
 from .execution import Executor, Tensors
 
@@ -45,6 +44,7 @@ class TRTModule(nn.Module):
 
     def __init__(self, program: Program, **runtime_options: Any) -> None:
         super().__init__()
+        self._runtime_options = runtime_options
         self._executor = Executor(program, **runtime_options)
         self.report = Report.from_dict(program.report)
         self.forward = _Call(program, self._executor.run)
@@ -66,10 +66,12 @@ class TRTModule(nn.Module):
         networks = [simulator.dumps(engine.network) for engine in self.engines] if simulation else None
         store.save(self._executor.program, folder, simulation=networks)
 
-    def configure(self, *, cuda_graphs: bool = False, max_contexts: int = MAX_CONTEXTS) -> TRTModule:
-        """Set the options that `load` takes (docs/runtime.md), and return this module."""
+    def configure(self, *, cuda_graphs: bool | None = None, max_contexts: int | None = None) -> TRTModule:
+        """Change options that `load` takes (docs/runtime.md), keep the others, and return this module."""
+        given = {"cuda_graphs": cuda_graphs, "max_contexts": max_contexts}
+        options = self._runtime_options | {name: value for name, value in given.items() if value is not None}
         before = self._executor
-        self._executor = Executor(before.program, cuda_graphs=cuda_graphs, max_contexts=max_contexts)
+        self._executor, self._runtime_options = Executor(before.program, **options), options
         self.forward = _Call(before.program, self._executor.run)
         before.close()
         return self

@@ -46,3 +46,11 @@ def test_configure_replaces_the_contexts_and_a_copy_keeps_the_options(converted,
     for module in m, copy.deepcopy(m):
         module(torch.ones(2, 4), torch.ones(2, 4))
     assert fake_gpu.counts["launch with RTX graphs"] == len(fake_gpu.contexts) == 2
+
+
+@pytest.mark.parametrize("device", ["fake"], indirect=True)
+def test_configure_keeps_the_options_that_it_is_not_given(converted, fake_gpu):
+    _, m = converted
+    m.configure(cuda_graphs=True).configure(max_contexts=1)
+    m(torch.ones(2, 4), torch.ones(2, 4))
+    assert fake_gpu.counts["launch with RTX graphs"] == 1
