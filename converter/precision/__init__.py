@@ -26,8 +26,7 @@ from ..passes.precision.existing import adopt
 from ..passes.precision.ops import is_quantized
 from ..passes.precision.ranges import Ranges, measure
 from ..spec import QUANTIZED, Options
-from . import calibration
-from .probe import probe
+from . import calibration, probe
 
 
 def resolve(options: Options, model: Any) -> Options:
@@ -86,7 +85,7 @@ def apply(module: fx.GraphModule, captured: Capture, options: Options) -> fx.Gra
             next(samples)
     elif dtype is torch.float16:
         with progress.step("Measuring ranges"):
-            ranges = probe(module, captured)
+            ranges = probe.ranges(module, captured)
 
     assign(graph, None if dtype is own is torch.float32 else dtype, pins, ranges, half_model=own in HALVES)
     if weights := format or options.weight_only:

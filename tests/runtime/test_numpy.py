@@ -159,7 +159,7 @@ def test_no_pycuda(fake_gpu, tmp_path):
 def test_torch_is_never_imported(tmp_path):
     code = """
 import sys
-from converter import ConversionError, cache, runtime, serving
+from converter import Cache, ConversionError, runtime, serving
 serving.export_triton(sys.argv[1], sys.argv[2])
 try:
     runtime.load(sys.argv[1]).close()
