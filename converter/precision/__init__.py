@@ -85,7 +85,7 @@ def apply(module: fx.GraphModule, captured: Capture, options: Options) -> fx.Gra
             next(samples)
     elif dtype is torch.float16:
         with progress.step("Measuring ranges"):
-            ranges = probe.ranges(module, captured)
+            ranges = probe.example_ranges(module, captured)
 
     assign(graph, None if dtype is own is torch.float32 else dtype, pins, ranges, half_model=own in HALVES)
     if weights := format or options.weight_only:

@@ -25,7 +25,7 @@ MAX_ELEMENTS = 2**24
 _SIDES = {2: 16384, 3: 4096, 4: 256}
 
 
-def ranges(module: fx.GraphModule, captured: Capture) -> Ranges:
+def example_ranges(module: fx.GraphModule, captured: Capture) -> Ranges:
     sizes = captured.inputs.sizes("opt")
     if _largest_tensor(module, captured, sizes) > MAX_ELEMENTS and (ranges := _cropped(module, captured)):
         return ranges
