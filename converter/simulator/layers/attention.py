@@ -12,6 +12,9 @@ from ..network import Layer
 from .kernel import check_broadcast, computes, moves, require
 from .quantization import quantized
 
+#: Heads are taken a few at a time, so that about this many scores are in memory.
+_SCORES = 2**20
+
 
 @computes("ATTENTION_INPUT")
 def attention(
@@ -40,7 +43,11 @@ def attention(
         mask = mask.expand(len(queries), -1, -1, -1)
     for item, (q, k, v, output) in enumerate(zip(queries, keys, values, outputs)):
         own = None if mask is None else mask[item, :, : q.shape[1], : k.shape[1]]
-        output.copy_(_attend(layer, q, k, v, own, scale))
+        k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
+        step = max(_SCORES // max(q.shape[1] * k.shape[1], 1), 1)
+        for heads in (slice(first, first + step) for first in range(0, len(q), step)):
+            part = None if own is None else own.expand(len(q), -1, -1)[heads]
+            output[heads] = _attend(layer, q[heads], k[heads], v[heads], part, scale)
     return result
 
 
@@ -59,7 +66,6 @@ def _items(x: Tensor, packed: bool, lengths: Tensor | None) -> list[Tensor]:
 def _attend(
     layer: Layer, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: Tensor | None
 ) -> Tensor:
-    k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
     scores = q @ k.mT
     if layer["causal_kind"] != "NONE":
         require(mask is None, "it is causal and also has a mask.")
