@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import linecache
+import math
 import operator
 import os
 import re
@@ -66,6 +67,11 @@ def op_name(node: fx.Node) -> str:
     """The operator as people know it: `aten.fft_rfft`, `mylib.warp`."""
     target = node.args[0] if node.target is on_copies else node.target
     return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
+
+
+def called(node: fx.Node) -> str:
+    """Such as "linear", or nothing if it is no call. Operators of other libraries keep their prefix."""
+    return op_name(node).removeprefix("aten.") if node.op == "call_function" else ""
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
@@ -130,6 +136,14 @@ def smallest(size: Size) -> int:
 def largest(size: Size) -> int:
     """A size with every dynamic axis at its maximum."""
     return _at(size, "upper")
+
+
+def at_most(size: Size, unbounded: Any = math.inf) -> Any:
+    """As `largest`, for a size that may depend on data and so have no bound."""
+    try:
+        return largest(size)
+    except (TypeError, AttributeError, KeyError, OverflowError):
+        return unbounded
 
 
 def _at(size: Size, end: str) -> int:

@@ -63,7 +63,7 @@ def convert(model: nn.Module, input_shape: Any, options: Options) -> Program:
         check_room(captured.graph, options.verify)
     graph = prepare(captured, options)
     built = _build(captured, graph, options)
-    inputs = captured.input_bindings()
+    inputs = captured.inputs.bindings()
     program = Program(
         inputs,
         bindings(captured.outputs, val(graph.graph.output_node().args[0]), captured.guards),

@@ -15,13 +15,14 @@ from torch import fx
 from .. import progress
 from ..capture.guards import Guards
 from ..errors import BuildError, ConversionError
-from ..graph import op_name, origin, val
+from ..graph import called, op_name, origin, val
 from ..passes.split import costs
 from ..passes.split.layout import Layout, Stage
 from ..passes.split.links import SUMMED, kind
 from ..passes.split.padding import merge_padding
 from ..passes.split.planner import Plan, Planner
 from ..passes.split.tiles import split
+from ..passes.work import total_flops
 from ..program import Engine
 from ..report import Memory, Split, Step
 from ..spec import Options
@@ -89,7 +90,7 @@ def build_engines(
         splits=tuple(
             _describe(search.layout, stage) for search, attempt in pairs for stage in attempt.plan.stages
         ),
-        extra_flops=max(sum(attempt.extra_flops for attempt in found), 0) / max(costs.total_flops(graph), 1),
+        extra_flops=max(sum(attempt.extra_flops for attempt in found), 0) / max(total_flops(graph), 1),
         memory=usage,
     )
 
@@ -180,7 +181,7 @@ class _Search:
         if plan.stages not in self.attempts:
             with progress.step("Splitting"):
                 module = split(self.layout, plan.stages)
-                extra = costs.total_flops(module.graph) - costs.total_flops(self.piece.graph.graph)
+                extra = total_flops(module.graph) - total_flops(self.piece.graph.graph)
                 merge_padding(module.graph)
                 module.recompile()
             piece = dataclasses.replace(self.piece, graph=module, serial=True)
@@ -235,7 +236,7 @@ def _rounded_up(size: int) -> str:
 
 
 def _name(node: fx.Node) -> str:
-    return origin(node).module or op_name(node).removeprefix("aten.")
+    return origin(node).module or called(node)
 
 
 def _bytes(nodes: Sequence[fx.Node]) -> int:

@@ -29,7 +29,7 @@ from ..inputs.reading import read_inputs
 from ..passes.canonical import canonicalize
 from ..passes.functionalize import functionalize
 from ..passes.subgraphs import splice
-from ..program import Binding, Length
+from ..program import Length
 from ..text import unique
 from .copying import private_copy
 from .examples import give_examples
@@ -58,9 +58,6 @@ class Capture:
     guards: Guards
     #: The outputs that `padding.pad` has padded. Their counts are among `outputs`.
     lengths: dict[str, Length] = dataclasses.field(default_factory=dict)
-
-    def input_bindings(self) -> tuple[Binding, ...]:
-        return self.inputs.bindings()
 
 
 @without_autocast()

@@ -7,7 +7,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from ..errors import InputError
-from ..graph import largest, op_name, origin, val
+from ..graph import at_most, op_name, origin, val
 from ..text import memory
 from ..units import host_memory
 
@@ -22,10 +22,7 @@ def check_room(module: fx.GraphModule, verifying: bool) -> None:
             continue
         if has_free_unbacked_symbols(tensor):  # PyTorch may bound such a size only by the largest int64
             continue
-        try:
-            shape, count = tuple(map(largest, tensor.shape)), largest(tensor.numel())
-        except (TypeError, AttributeError, OverflowError):  # a size that depends on data has no bound
-            continue
+        shape, count = tuple(map(at_most, tensor.shape)), at_most(tensor.numel(), 0)
         size = count * tensor.element_size()
         if count <= _MAX_ELEMENTS and not (verifying and 2 * size > host_memory()):
             continue

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from ..extensions import PADDED_FORMS
 from ..graph import (
     arguments,
+    called,
     emit,
     emit_shape,
     fake_mode,
@@ -77,7 +78,7 @@ class Padder:
         return self.padded
 
     def twin(self, node: fx.Node) -> Padded:
-        name = op_name(node).removeprefix("aten.")
+        name = called(node)
         if node.target is operator.getitem:
             source = self.padded[node.args[0]]
             if isinstance(source.value, tuple):

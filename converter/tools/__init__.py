@@ -11,7 +11,7 @@ from torch import fx, nn
 from ..capture import capture
 from ..errors import InputError
 from ..graph import arguments, attribute, copy_module, finish, is_constant, largest, origin, val
-from ..passes import replace
+from ..passes import replace, work
 from ..passes.convolutions import ChannelSplitter, convolutions, most_parts, name_of, split_rows
 from ..passes.split import costs
 from ..passes.split.links import kind
@@ -149,7 +149,7 @@ def _measures(node: fx.Node) -> tuple[int, int, int, int]:
     activations = costs.tensor_bytes(x) + costs.tensor_bytes(node)
     return (
         _shape(node)[1],
-        costs.flops(node),
+        work.flops(node),
         activations,
         sum(map(costs.tensor_bytes, filter(None, weights))),
     )

@@ -65,7 +65,7 @@ def publish(captured: Capture, flat: fx.GraphModule) -> fx.GraphModule:
         _unpack(graph, tree, node, tensors)
     inputs = [tensors[name] for name in captured.inputs.tensors]
     guards = captured.guards.settle(functools.partial(_agrees, captured, flat))
-    shapes = [(b.name, b.dtype, b.shape) for b in captured.input_bindings()]
+    shapes = [(b.name, b.dtype, b.shape) for b in captured.inputs.bindings()]
     axes = {name: vars(extent) for name, extent in captured.inputs.axes.items()}
     graph.call_function(check_inputs, (json.dumps([shapes, axes, list(map(vars, guards))]), *inputs))
 

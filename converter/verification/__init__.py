@@ -39,7 +39,7 @@ def verify(executor: Executor, reference: Reference, inputs: Inputs, precision: 
                 )
             verdicts += found.items()
     notes = tuple(dict.fromkeys(f"{name!r} {verdict.note}" for name, verdict in verdicts if verdict.note))
-    if weak := [note for note in notes if "NaN" in note or "says little" in note]:
+    if weak := list(dict.fromkeys(f"{name!r} {v.weakness}" for name, v in verdicts if v.weakness)):
         advice = "Check the weights, or give a real input as the example."
         warn(f"The output {'; '.join(weak[:3])}. {advice}")
     passed = [verdict for _, verdict in verdicts if verdict.error <= verdict.limit]

@@ -25,10 +25,17 @@ class Verdict:
     error: float
     limit: float
     problem: str = ""
-    note: str = ""
+    #: Why a pass proves little, which the user is warned of.
+    weakness: str = ""
+    #: How many elements were excused as near-ties.
+    ties: int = 0
+
+    @property
+    def note(self) -> str:
+        return f"differs in {self.ties} near-ties that rounding decides" if self.ties else self.weakness
 
 
-_UNCOMPARED = Verdict(0, 0, note="is not compared, as rounding decides its size, so the check says little")
+_UNCOMPARED = Verdict(0, 0, weakness="is not compared, as rounding decides its size")
 
 
 def errors(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
@@ -76,13 +83,13 @@ def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Forma
         usual = max(limit, MULTIPLE * _bulk(own))
         limit = usual if _bulk(found) > usual else max(limit, MULTIPLE * float(own.max()))
     if error <= limit:
-        return Verdict(error, limit, note=weakness(want, limit, format))
+        return Verdict(error, limit, weakness=weakness(want, limit, format))
     # A threshold or a tie can fall either way. Accept no more of those than shaking PyTorch brings about.
     count = int((found > limit).sum())
     if error < torch.inf and count * 2 <= max(want.numel(), 4):
         for seed in range(_SHAKEN_RUNS):
             if int((strays(seed) > MULTIPLE * limit).sum()) >= count:
-                return Verdict(error, limit, note=f"differs in {count} near-ties that rounding decides")
+                return Verdict(error, limit, ties=count)
     if any(_shifted(rounded(seed), got, want, MULTIPLE * limit) for seed in (None, *range(_SHAKEN_RUNS))):
         return _UNCOMPARED
     return Verdict(error, limit, _describe(got, want, found, count, limit))

@@ -23,11 +23,10 @@ from ..builder import Builder
 from ..capture import Capture
 from ..errors import ConversionWarning
 from ..fallback.named import named_nodes
-from ..graph import fake_mode, op_name, origin
+from ..graph import called, fake_mode, op_name, origin
 from ..lowering import Network, Tensor, lower
 from ..passes.evaluate import Run, floats, in_fp32, widen
 from ..passes.precision.assign import NAMES
-from ..passes.precision.families import name
 from ..passes.precision.ops import DEQUANTIZE, FAKE_QUANTIZE
 from ..passes.precision.summary import dtype_of
 from ..simulator.network import topological
@@ -128,7 +127,7 @@ class _Walk:
         for index, wire in enumerate(self._wires[node]):
             if wire is not None:
                 got = widen(self._arrived[wire])
-                if name(node) not in ("", "getitem") and node not in self._in_pytorch:
+                if called(node) not in ("", "getitem") and node not in self._in_pytorch:
                     self.findings.append(self._judge(node, index, got, forced[index]))
                 forced[index] = got.to(widen(forced[index].dtype))
                 self._readers[wire] -= 1
@@ -138,7 +137,7 @@ class _Walk:
 
     def _judge(self, node: fx.Node, index: int, got: torch.Tensor, want: torch.Tensor) -> _Finding:
         error = distance(got, pytree.tree_leaves(self._original.values[node])[index])
-        ties = not got.is_floating_point() and (name(node) in _TIES or "pool" in name(node))
+        ties = not got.is_floating_point() and (called(node) in _TIES or "pool" in called(node))
         own, format = 0.0 if ties else distance(got, want), FORMATS[NAMES[dtype_of(node)]]
         limit = format.floor
         if own > limit and node.target not in _QDQ:

@@ -13,11 +13,11 @@ from ..capture.copying import private_copy
 from ..capture.failures import run_eagerly
 from ..errors import InputError, VerificationError
 from ..inputs import Inputs, structure
+from ..passes.evaluate import HALVES
 from ..program import Program
 from .rounding import Rounding
 
 Tensors = dict[str, torch.Tensor]
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 class Reference(Protocol):
@@ -48,8 +48,8 @@ class Eager:
     def _run(self, tensors: Tensors, rounding: Rounding | None, device: Any) -> Tensors:
         model = private_copy(self._model).to(device)
         # Half-precision weights are exact in fp32, where PyTorch gives the result that both aim for.
-        if any(t.dtype in _HALVES for t in (*model.parameters(), *tensors.values())):
-            wide = {name: t.float() if t.dtype in _HALVES else t for name, t in tensors.items()}
+        if any(t.dtype in HALVES for t in (*model.parameters(), *tensors.values())):
+            wide = {name: t.float() if t.dtype in HALVES else t for name, t in tensors.items()}
             with contextlib.suppress(InputError):  # the model casts to half precision itself
                 return self._outputs(private_copy(self._model).to(device).float(), wide, rounding, device)
         return self._outputs(model, tensors, rounding, device)

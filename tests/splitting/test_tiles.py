@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from converter import Input
 from converter.capture import capture
 from converter.graph import val
-from converter.passes.split.costs import total_flops
 from converter.passes.split.layout import Layout, Stage
 from converter.passes.split.links import SUMMED
 from converter.passes.split.padding import merge_padding
 from converter.passes.split.planner import Planner
 from converter.passes.split.tiles import split
+from converter.passes.work import total_flops
 from tests.cases.case import Fn
 from tests.cases.zoo import UNet, sr_chain
 from tests.splitting import graphs

@@ -11,7 +11,8 @@ from torch.utils import _pytree as pytree
 
 from ...graph import attribute, emit, fake_mode, faking, is_constant, origin, val
 from ..evaluate import floats, needs_own_dtype
-from .families import contraction, is_matrix
+from ..work import contraction
+from .families import is_matrix
 from .kinds import by_kind
 from .ops import DEQUANTIZE, FAKE_QUANTIZE
 from .ranges import HEADROOM, Ranges, peak

@@ -9,10 +9,11 @@ import torch
 from torch import fx
 
 from ...extensions import fp32_sources
-from ...graph import arguments, attribute, is_constant, val
+from ...graph import arguments, at_most, attribute, called, is_constant, val
 from ..evaluate import floats
+from ..work import ATTENTION, contraction
 from . import families
-from .families import at_most, is_matrix, is_pointwise, moves, name
+from .families import is_matrix, is_pointwise, moves
 from .ranges import HEADROOM, peak
 
 #: From this many terms, the result of a sum may not fit. Sums and means always accumulate in fp32.
@@ -46,18 +47,18 @@ def by_kind(graph: fx.Graph, dtype: torch.dtype, growing: Collection[fx.Node] = 
 
 
 def _takes_masks(node: fx.Node) -> bool:
-    return name(node) in (*families.FILLS, families.ATTENTION) or moves(node)
+    return called(node) in (*families.FILLS, ATTENTION) or moves(node)
 
 
 def _own_reason(node: fx.Node, dtype: torch.dtype) -> tuple[str, bool]:
     """Why a node needs fp32, if it does, and whether its result may be out of range."""
-    op, limits = name(node), torch.finfo(dtype)
+    op, limits = called(node), torch.finfo(dtype)
     if op in families.NORMS or (op == "batch_norm" and arguments(node)["training"]):
         return _STATISTICS, False
     if op in families.STATISTICS:
         return _STATISTICS, True
     if op in families.GROWING or (op == "mul" and node.args[0] is node.args[1]):
-        summed = all(name(user) in families.SUMS for user in node.users) and "exp" not in op
+        summed = all(called(user) in families.SUMS for user in node.users) and "exp" not in op
         return _STATISTICS if summed else "exponential or power", True
     if op in families.BOUNDED:
         return "exponential or logarithm", False
@@ -91,16 +92,16 @@ def _numbers(node: fx.Node) -> list[float]:
 def _inherited(node: fx.Node, wide: dict[fx.Node, str]) -> tuple[str, bool]:
     reasons = [wide[source] for source in node.all_input_nodes if source in wide]
     if MASK in reasons:
-        return MASK, moves(node) or name(node) in families.FILLS
+        return MASK, moves(node) or called(node) in families.FILLS
     # Matrix products are most of the work, and only a range that was seen takes them out of half precision.
     if not reasons or is_matrix(node):
         return "", False
     # A statistic stays wide until it is applied to something that is not one.
     operands = [n for n in node.all_input_nodes if floats(val(n)) and not is_constant(n)]
-    ratio = name(node) == "div" and len(operands) == 2
-    carried = is_pointwise(node) or name(node) in families.SUMS
+    ratio = called(node) == "div" and len(operands) == 2
+    carried = is_pointwise(node) or called(node) in families.SUMS
     stays = (
-        carried and all(n in wide for n in operands) and name(node) not in families.SQUASHING and not ratio
+        carried and all(n in wide for n in operands) and called(node) not in families.SQUASHING and not ratio
     )
     return reasons[0], moves(node) or stays
 
@@ -109,7 +110,7 @@ def _coordinates(graph: fx.Graph) -> set[fx.Node]:
     """Angles, indices and thresholds need their absolute precision: fp16 cannot tell 2049 from 2048."""
     learned: set[fx.Node] = set()
     for node in graph.nodes:
-        mixes = name(node) in families.LEARNED or (is_matrix(node) and families.contraction(node) > 4)
+        mixes = called(node) in families.LEARNED or (is_matrix(node) and contraction(node) > 4)
         if mixes or any(source in learned and floats(val(source)) for source in node.all_input_nodes):
             learned.add(node)
 
@@ -126,10 +127,10 @@ def _coordinates(graph: fx.Graph) -> set[fx.Node]:
         found.update(seen)
 
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    samplers = [node for node in calls if name(node) in families.SAMPLERS]
-    to_integers = [n for n in calls if name(n) == "_to_copy" and val(n).dtype in (torch.int32, torch.int64)]
-    stepped = [node for node in calls if name(node) in families.STEPPED]
-    add([node for node in calls if name(node) in families.PERIODIC], through_learned=False)
+    samplers = [node for node in calls if called(node) in families.SAMPLERS]
+    to_integers = [n for n in calls if called(n) == "_to_copy" and val(n).dtype in (torch.int32, torch.int64)]
+    stepped = [node for node in calls if called(node) in families.STEPPED]
+    add([node for node in calls if called(node) in families.PERIODIC], through_learned=False)
     asked = [source for node in calls for source in fp32_sources(node)]
     add([*stepped, *to_integers, *asked, *(node.args[1] for node in samplers)], through_learned=True)
     return found | {*samplers}

@@ -10,9 +10,10 @@ import torch
 from torch import fx
 
 from ...errors import InputError
-from ...graph import attribute, emit, emit_constant, is_constant, origin, surely, val
+from ...graph import attribute, called, emit, emit_constant, is_constant, origin, surely, val
 from ..evaluate import floats
-from .families import FACTORS, is_pointwise, moves, name
+from ..work import FACTORS
+from .families import is_pointwise, moves
 from .histogram import Histogram
 from .ops import DEQUANTIZE, FAKE_QUANTIZE, LARGEST, spread, to_codes
 
@@ -33,7 +34,7 @@ def place(graph: fx.Graph, weight_only: bool, spared: Callable[[fx.Node], Any]) 
     placement = Placement()
     layers = [node for node in graph.nodes if _is_weighted(node) and not spared(node)]
     if weight_only:
-        layers = [node for node in layers if name(node) != "convolution"]
+        layers = [node for node in layers if called(node) != "convolution"]
     placement.weights = [node for node in layers if is_constant(_factors(node)[1])]
     readers = [(_factors(node)[0], node) for node in layers]
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
@@ -46,20 +47,20 @@ def place(graph: fx.Graph, weight_only: bool, spared: Callable[[fx.Node], Any]) 
 
 
 def _factors(layer: fx.Node) -> list[fx.Node]:
-    return [layer.args[index] for index in FACTORS[name(layer)]]
+    return [layer.args[index] for index in FACTORS[called(layer)]]
 
 
 def _is_weighted(node: fx.Node) -> bool:
-    if name(node) not in FACTORS or not floats(val(node)):
+    if called(node) not in FACTORS or not floats(val(node)):
         return False
     weight = _factors(node)[1]
     fixed = is_constant(weight) or weight.target is DEQUANTIZE
-    return fixed and val(weight).numel() > 0 and (name(node) == "convolution" or val(weight).ndim == 2)
+    return fixed and val(weight).numel() > 0 and (called(node) == "convolution" or val(weight).ndim == 2)
 
 
 def _is_on_grid(node: fx.Node) -> bool:
     """Whether a tensor is quantized already. TensorRT moves Q/DQ past reshapes and max pooling."""
-    while (moves(node) or name(node).startswith("max_pool")) and isinstance(node.args[0], fx.Node):
+    while (moves(node) or called(node).startswith("max_pool")) and isinstance(node.args[0], fx.Node):
         node = node.args[0]
     return node.target is FAKE_QUANTIZE
 
@@ -72,7 +73,7 @@ def _residual(add: fx.Node, layers: set[fx.Node]) -> fx.Node | None:
     if not any(user in layers for node in after for user in node.users):
         return None
     for main, skip in (add.args, add.args[::-1]):
-        absorbs = main in layers and name(main) == "convolution" and len(main.users) == 1
+        absorbs = main in layers and called(main) == "convolution" and len(main.users) == 1
         if absorbs and main is not skip and surely(val(main).numel() == val(skip).numel()):
             return skip
     return None
@@ -103,7 +104,7 @@ def quantize_weights(layers: Iterable[fx.Node], format: str) -> None:
     for layer in layers:
         weight, dtype = _factors(layer)[1], _compute(layer)
         values = attribute(weight).detach()
-        outputs_first = name(layer) == "linear" or (name(layer) == "convolution" and not layer.args[6])
+        outputs_first = called(layer) == "linear" or (called(layer) == "convolution" and not layer.args[6])
         key = (weight, outputs_first, dtype)
         with layer.graph.inserting_before(layer):
             if key not in stored:
@@ -115,7 +116,7 @@ def quantize_weights(layers: Iterable[fx.Node], format: str) -> None:
                 stored[key] = (*constants(layer.graph, weight.target, codes, scale), axis, used)
             made = emit(layer.graph, layer, DEQUANTIZE, *stored[key], values.dtype)
         made.meta["exact"] = values
-        layer.update_arg(FACTORS[name(layer)][1], made)
+        layer.update_arg(FACTORS[called(layer)][1], made)
 
 
 def constants(

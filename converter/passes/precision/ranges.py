@@ -14,7 +14,8 @@ from torch import fx
 from ...errors import InputError
 from ...graph import op_name, origin
 from ..evaluate import Run, floats
-from .families import contraction, is_matrix
+from ..work import contraction
+from .families import is_matrix
 from .histogram import Histogram
 
 #: Other inputs will give larger values than those seen, so a range must fit this many times over.

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...graph import op_name, origin, val
+from ...graph import called, op_name, origin, val
 from ...report import Kept
 from ...text import plural
 from ..evaluate import floats
+from ..work import FACTORS, flops
 from .assign import NAMES
-from .families import FACTORS, flops, moves, name
+from .families import moves
 from .ops import DEQUANTIZE, FAKE_QUANTIZE
 
 _COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
@@ -37,7 +38,7 @@ def summarize(module: fx.GraphModule, tf32: bool) -> dict[str, Any]:
     work: collections.Counter[str] = collections.Counter()
     for node in nodes:
         if count := flops(node):
-            work[_multiplies_in(node)] += int(count)
+            work[_multiplies_in(node)] += count
     kept = (
         Kept(origin(node).module, op_name(node), origin(node).place, NAMES[dtype_of(node)], node.meta["kept"])
         for node in nodes
@@ -57,8 +58,8 @@ def summarize(module: fx.GraphModule, tf32: bool) -> dict[str, Any]:
 
 
 def _multiplies_in(node: fx.Node) -> str:
-    if name(node) in FACTORS:
-        x, weight = (node.args[index] for index in FACTORS[name(node)])
+    if called(node) in FACTORS:
+        x, weight = (node.args[index] for index in FACTORS[called(node)])
         if x.target is FAKE_QUANTIZE and weight.target is DEQUANTIZE and x.args[4] == weight.args[3]:
             return weight.args[3]
     return NAMES[dtype_of(node)]

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from ...graph import SYMBOLIC, arguments, copy_module, emit, is_constant, largest, prune, val
+from ..work import flops
 from . import costs
 from .links import RESHAPES, SUMMED, Link, is_pointwise, kind, links
 from .spans import Interval, Padding
@@ -59,7 +60,7 @@ class Layout:
         self.periods: dict[tuple[fx.Node, int], int] = {}
         self._find_periods()
         self.bytes = np.array([self._stored(node) for node in self.steps], float)
-        self.flops = np.array([costs.flops(node) for node in self.steps], float)
+        self.flops = np.array([flops(node) for node in self.steps], float)
         self.overwrites = np.array([self._overwritten(node) for node in self.steps], int)
 
     def size(self, node: fx.Node, axis: int) -> Any:

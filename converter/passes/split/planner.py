@@ -12,6 +12,7 @@ import numpy as np
 from torch import fx
 
 from ...graph import largest
+from ..work import total_flops
 from . import costs
 from .layout import Layout, Stage
 from .links import SUMMED, kind
@@ -68,7 +69,7 @@ class Planner:
     def __init__(self, layout: Layout, measured: int = 0) -> None:
         """`measured` is the builder's figure for the whole graph, where it is known."""
         self.layout, count = layout, len(layout.steps)
-        self.total_flops = max(costs.total_flops(layout.module.graph), 1)
+        self.total_flops = max(total_flops(layout.module.graph), 1)
         # The inputs and outputs are the caller's memory, unless they are converted to another dtype.
         outputs = layout.last_use >= count
         self.own = np.where(outputs, [_converted(node) for node in layout.steps], 1) * layout.bytes
