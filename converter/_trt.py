@@ -54,6 +54,23 @@ class Backend:
         """Whether `add_<name>` exists. Layers have been added throughout TensorRT 10 and 11."""
         return hasattr(self.trt.INetworkDefinition, f"add_{name}")
 
+    def start(self, kind: str, logger: Any, recorder: Any) -> Any:
+        """A new `Builder` or `Runtime`, as `kind` says. What it makes inherits the error recorder."""
+        try:
+            made = getattr(self.trt, kind)(logger)
+        except TypeError:  # how the bindings pass on a null pointer
+            raise DeviceError(
+                f"{package(self.name)} {self.version} could not start on this GPU. Check with `nvidia-smi` "
+                "that the GPU has free memory, and that this release supports the GPU and its driver."
+            ) from None
+        made.error_recorder = recorder
+        return made
+
+    def register_plugins(self, logger: Any) -> None:
+        """NVIDIA's own, which its ONNX parser uses for RoiAlign and others. TensorRT-RTX has none."""
+        if not self.compiles_at_run_time:
+            self.trt.init_libnvinfer_plugins(logger, "")
+
 
 def package(name: str) -> str:
     """What pip calls a backend."""

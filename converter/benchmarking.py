@@ -121,7 +121,9 @@ def benchmark(
 def measure(call: Callable[[], Any], rows: int, held_bytes: int, warmup: int, runs: int) -> Timing:
     """Time each call alone with CUDA events. `held_bytes` is GPU memory that it holds between calls."""
     times = []
-    with torch.no_grad():
+    cuda.synchronize()  # The inputs were made on another stream.
+    # On the default stream TensorRT adds synchronizations, which would be timed with it.
+    with torch.no_grad(), cuda.stream(cuda.Stream()):
         for _ in range(warmup):
             call()
         cuda.synchronize()

@@ -19,6 +19,8 @@ Profile = Mapping[str, tuple[Sequence[int], Sequence[int], Sequence[int]]]
 #: The first compute capability that has each format.
 _FIRST_SM = {"bf16": 80, "int4": 80, "fp8": 89}
 
+_OUT_OF_MEMORY = re.compile(r"out ?of ?memory", re.IGNORECASE)
+
 
 def choose_backend(options: Options) -> _trt.Backend:
     """Standard TensorRT where it is installed and has a GPU to build on, else TensorRT-RTX."""
@@ -40,7 +42,7 @@ def choose_backend(options: Options) -> _trt.Backend:
 
 
 def choose_targets(options: Options, backend: _trt.Backend) -> tuple[str, ...]:
-    """The GPUs to build for. Empty is TensorRT-RTX's default: SM 80 and later."""
+    """The GPUs to build for. Empty is TensorRT-RTX's default."""
     here = gpu.current()
     targets = options.target or ((here.sm,) if here else ())
     known = gpu.rtx_targets() if backend.name == "rtx" else [here.sm] if here else []
@@ -57,14 +59,14 @@ def choose_targets(options: Options, backend: _trt.Backend) -> tuple[str, ...]:
         *(options.module_precision or {}).values(),
     ):
         first = _FIRST_SM.get(precision or "", 0)
-        if lacking := [target for target in targets if int(target[2:]) < first]:
+        if lacking := [target for target in targets if gpu.capability(target) < first]:
             whose = f"The target {lacking[0]}" if options.target else f"This GPU ({lacking[0]})"
             raise InputError(
                 f"{whose} has no {precision}, which needs sm{first} or later. "
                 f"Use {'fp16' if precision == 'bf16' else 'int8'} instead, or name a newer GPU with target=."
             )
-        if not targets and first > 80:  # the default would claim GPUs that cannot run the engine
-            targets = tuple(target for target in known if int(target[2:]) >= first)
+        if not targets and first > gpu.DEFAULT_SM:  # the default would claim GPUs that cannot run the engine
+            targets = tuple(gpu.rtx_targets(first))
     return targets
 
 
@@ -82,8 +84,7 @@ class Builder:
         self.memory: list[Any] = []
         #: The calls that plugins make into PyTorch, in order (see `kernels`).
         self.plugins: dict[str, None] = {}
-        self._raw = trt.Builder(self.logger)
-        self._raw.error_recorder = recorder
+        self._raw = self.backend.start("Builder", self.logger, recorder)
         self.network = self._raw.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self.config = self._raw.create_builder_config()
         (self.config.set_flag if options.tf32 else self.config.clear_flag)(trt.BuilderFlag.TF32)
@@ -95,6 +96,7 @@ class Builder:
     def onnx_parser(self) -> Any:
         """NVIDIA's parser, for this network. It is freed after the network, whose recorder it would touch."""
         self.network.error_recorder = None
+        self.backend.register_plugins(self.logger)
         return self.backend.trt.OnnxParser(self.network, self.logger)
 
     def take_errors(self) -> list[str]:
@@ -115,13 +117,16 @@ class Builder:
             self.config.progress_monitor = monitor
             plan = self._raw.build_serialized_network(self.network, self.config)
         errors = self.take_errors()
-        impossible = [line for line in heard if re.search(r"[Pp]rofile k(MIN|MAX|OPT) values are not", line)]
-        if plan is None or errors or impossible:
-            raise BuildError(
-                f"{_trt.package(self.backend.name)} {self.backend.version} could not build the network for "
-                f"{', '.join(self.targets) or 'SM 80 and later'}: {' '.join((errors or impossible)[:2])}\n"
-                + self._cure()
-            )
+        # Standard TensorRT tries kernels on the GPU. It reports each that fails, and goes on with the rest.
+        fatal = [
+            error for error in errors if not ("Skipping tactic" in error or _OUT_OF_MEMORY.search(error))
+        ]
+        fatal += [line for line in heard if re.search(r"[Pp]rofile k(MIN|MAX|OPT) values are not", line)]
+        if plan is None or fatal:
+            who = gpu.describe_builder(self.backend.name, self.backend.version, self.targets)
+            why = " ".join((fatal or errors)[:2])
+            raise BuildError(f"{who} could not build the network: {why}\n{self._cure(errors)}")
+        activation_bytes, weight_bytes = self._memory_of(plan, heard)
         return Engine(
             bytes(plan),
             tuple(inputs),
@@ -129,26 +134,37 @@ class Builder:
             self.backend.name,
             self.backend.version,
             self.targets,
-            activation_bytes=_figure(heard, "Activation"),
-            weight_bytes=_figure(heard, "Weights"),
+            activation_bytes=activation_bytes,
+            weight_bytes=weight_bytes,
             layers=self.network.num_layers,
             plugins=tuple(self.plugins),
         )
 
-    def _cure(self) -> str:
+    def _memory_of(self, plan: Any, log: list[str]) -> tuple[int, int]:
+        """The bytes of activations and of weights. Without a GPU, the log is the only place to learn them."""
+        activations, weights = _figure(log, "Activation"), _figure(log, "Weights")
+        if activations is not None and weights is not None:
+            return activations, weights
+        # TensorRT may log only to the first logger in the process, which need not be ours.
+        if not gpu.why_not(self.backend.name, self.targets, gpu.current()):
+            runtime = self.backend.start("Runtime", *_listeners(self.backend.trt))
+            if (loaded := runtime.deserialize_cuda_engine(plan)) is not None:
+                return loaded.device_memory_size_v2, plan.nbytes
+        raise BuildError(
+            "This TensorRT did not log the engine's memory, so it is not supported. Use another."
+        )
+
+    def _cure(self, errors: list[str]) -> str:
+        if any(map(_OUT_OF_MEMORY.search, errors)):
+            return "The builder ran out of memory. Free some on the GPU, as with torch.cuda.empty_cache()."
         if "sm75" in self.targets and self.backend.name == "rtx" and self.options.precision != "fp16":
             return "TensorRT-RTX multiplies matrices on sm75 only in fp16: use precision='fp16'."
         return "Try smaller shapes, or keep the module that it names in PyTorch with fallback=[name]."
 
 
-def _figure(lines: list[str], kind: str) -> int:
-    """The largest that the builder logged: without a GPU, the log is the only place to learn it."""
-    found = re.findall(rf"Total {kind} Memory:\s*(\d+)", "\n".join(lines))
-    if not found:
-        raise BuildError(
-            f"This TensorRT did not log 'Total {kind} Memory', so it is not supported. Use another."
-        )
-    return max(map(int, found))
+def _figure(lines: list[str], kind: str) -> int | None:
+    """The largest that the builder logged."""
+    return max(map(int, re.findall(rf"Total {kind} Memory:\s*(\d+)", "\n".join(lines))), default=None)
 
 
 class _Heard(threading.local):

@@ -18,6 +18,9 @@ from .errors import DeviceError
 _CAPABILITY_MAJOR = 75
 _CAPABILITY_MINOR = 76
 
+#: Given no targets, TensorRT-RTX builds for its GPUs from this compute capability on.
+DEFAULT_SM = 80
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -53,11 +56,19 @@ def _integer(function: str, *arguments: Any) -> int:
     return result.value
 
 
-def current(device: int = 0) -> Gpu | None:
-    """The GPU with this CUDA index, or None. This creates no CUDA context, so it takes no GPU memory."""
+def _this_threads_device() -> int:
+    """The one that TensorRT works on, which `torch.cuda.set_device` changes."""
+    try:
+        return _integer("cuCtxGetDevice")
+    except DeviceError:  # The thread has not used a GPU yet.
+        return _integer("cuDeviceGet", 0)
+
+
+def current(device: int | None = None) -> Gpu | None:
+    """This thread's GPU, or the one with a CUDA index, or None. This takes no memory on it."""
     try:
         call("cuInit", 0)
-        handle = _integer("cuDeviceGet", device)
+        handle = _this_threads_device() if device is None else _integer("cuDeviceGet", device)
         name = ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), handle)
         major = _integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, handle)
@@ -71,10 +82,7 @@ def current(device: int = 0) -> Gpu | None:
 
 
 def why_not(backend_name: str, targets: Sequence[str], gpu: Gpu | None) -> str | None:
-    """Why a backend's engine for `targets` cannot run on `gpu`, with the cure. None if it can.
-
-    Empty `targets` are the backend's default: for TensorRT-RTX, SM 80 and later.
-    """
+    """Why a backend's engine for `targets` cannot run on `gpu`, with the cure. None if it can."""
     if gpu is None:
         return why_none()
     package = _trt.package(backend_name)
@@ -92,7 +100,7 @@ def why_not(backend_name: str, targets: Sequence[str], gpu: Gpu | None) -> str |
                 f"{this} is not one that TensorRT-RTX supports ({', '.join(supported)}). Install standard "
                 "TensorRT (pip install tensorrt), and convert the model here with backend='tensorrt'."
             )
-        targets = targets or [sm for sm in supported if int(sm[2:]) >= 80]
+        targets = targets or rtx_targets(DEFAULT_SM)
     if targets and gpu.sm not in targets:
         return (
             f"{this} cannot run an engine built for {', '.join(targets)}. "
@@ -116,11 +124,25 @@ def why_none() -> str:
     return f"There is no usable GPU. {found} Check the device index, `nvidia-smi` and CUDA_VISIBLE_DEVICES."
 
 
-def rtx_targets() -> list[str]:
+def capability(sm: str) -> int:
+    """86 for "sm86"."""
+    return int(sm.removeprefix("sm"))
+
+
+def rtx_targets(first: int = 0) -> list[str]:
+    """The GPUs that TensorRT-RTX builds for, from a compute capability on."""
     names = _trt.backend("rtx").trt.ComputeCapability.__members__
-    return sorted(
-        (name.lower() for name in names if re.fullmatch(r"SM\d+", name)), key=lambda sm: int(sm[2:])
-    )
+    numbers = sorted(int(name[2:]) for name in names if re.fullmatch(r"SM\d+", name))
+    return [f"sm{number}" for number in numbers if number >= first]
+
+
+def describe_targets(targets: Sequence[str]) -> str:
+    return ", ".join(targets) or f"SM {DEFAULT_SM} and later"
+
+
+def describe_builder(backend_name: str, version: str, targets: Sequence[str]) -> str:
+    """Such as "tensorrt 10.16.1.11 for sm90"."""
+    return f"{_trt.package(backend_name)} {version} for {describe_targets(targets)}"
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from . import _trt, padding, precision, progress, verification
+from . import gpu, padding, precision, progress, verification
 from .builder import choose_backend, choose_targets
 from .building import Piece, bindings, lower_piece
 from .capture import Capture, capture
@@ -145,10 +145,7 @@ def summarize(program: Program, model: str, precision: str, started: float) -> R
         return tuple(f"{end.name}: {end.dtype} {describe(program, end)}" for end in ends)
 
     engines = program.engines
-    builders = {
-        f"{_trt.package(e.backend)} {e.version} for {', '.join(e.targets) or 'SM 80 and later'}"
-        for e in engines
-    }
+    builders = {gpu.describe_builder(engine.backend, engine.version, engine.targets) for engine in engines}
     return Report(
         model,
         precision,

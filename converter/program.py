@@ -28,7 +28,7 @@ class Engine:
     #: "rtx" or "tensorrt", and the full version of the builder.
     backend: str
     version: str
-    #: The GPUs it was built for, such as ("sm86",). Empty for TensorRT-RTX's default: SM 80 and later.
+    #: The GPUs it was built for, such as ("sm86",). Empty for TensorRT-RTX's default (`gpu.DEFAULT_SM`).
     targets: tuple[str, ...]
     #: As the builder reports them.
     activation_bytes: int

@@ -22,11 +22,12 @@ SHAPE = (2, 3, 8, 8)
 class Clock:
     """CUDA's events and memory counters, where each timed call takes the next of the given times."""
 
-    def __init__(self, times):
+    def __init__(self, fake, times):
         self.times = iter(times)
         self.synchronize = self.reset_peak_memory_stats = lambda: None
         self.memory_allocated, self.max_memory_allocated = lambda: 100, lambda: 164
         self.get_device_name = lambda: "Fake GPU"
+        self.Stream, self.stream = fake.torch_cuda.Stream, fake.torch_cuda.stream
 
     def Event(self, *, enable_timing):
         event = types.SimpleNamespace(recorded=False, done=False)
@@ -52,7 +53,7 @@ def test_without_a_gpu_nothing_is_timed(no_gpu, capsys):
 
 
 def test_the_figures_come_from_cuda_events_at_one_precision(fake_gpu, monkeypatch):
-    monkeypatch.setattr(benchmarking, "cuda", Clock([1, 1, 1, 5, 3, 3, 3, 3]))
+    monkeypatch.setattr(benchmarking, "cuda", Clock(fake_gpu, [1, 1, 1, 5, 3, 3, 3, 3]))
     seen = []
     model = nn.Conv2d(3, 4, 3).eval()
     model.register_forward_hook(lambda module, args, output: seen.append(output.dtype))
@@ -61,6 +62,13 @@ def test_the_figures_come_from_cuda_events_at_one_precision(fake_gpu, monkeypatc
     assert result.engine == benchmarking.Timing(1, 5, 1000, held + 64)
     assert result.speedup == 3 and "3.00×" in str(result)
     assert seen[-6:] == [torch.float16] * 6 and model.weight.dtype == torch.float32
+
+
+def test_calls_are_timed_off_the_default_stream(fake_gpu, monkeypatch):
+    monkeypatch.setattr(benchmarking, "cuda", Clock(fake_gpu, [1]))
+    streams = []
+    benchmarking.measure(lambda: streams.append(fake_gpu.torch_cuda.current_stream().cuda_stream), 1, 0, 1, 1)
+    assert len(streams) == 2 and 0 not in streams
 
 
 def test_no_runs_are_refused():
@@ -79,7 +87,7 @@ def test_both_are_timed_on_a_real_gpu():
     ("route", "precision"), [(OURS, "int8"), (OURS, "fp16"), (ONNX, "fp16"), ("PyTorch", "fp32")]
 )
 def test_each_route_of_the_latency_benchmark_runs(route, precision, fake_gpu, monkeypatch):
-    monkeypatch.setattr(benchmarking, "cuda", Clock([2, 2]))
+    monkeypatch.setattr(benchmarking, "cuda", Clock(fake_gpu, [2, 2]))
     monkeypatch.setattr(latency, "WARMUP", 1)
     monkeypatch.setattr(latency, "RUNS", 2)
     build = Builder.build

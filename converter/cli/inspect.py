@@ -7,7 +7,7 @@ import dataclasses
 import json
 from typing import Any
 
-from .. import _trt
+from .. import _trt, gpu
 from ..program import Program
 from ..saved import store
 from ..text import memory
@@ -74,7 +74,7 @@ def _text(program: Program, facts: dict[str, Any]) -> str:
         "Weights": [memory(facts["weight_bytes"]) + ", streamed from the host" * facts["streams_weights"]],
         "Activations": [f"{memory(facts['activation_bytes'])} for each call that runs at the same time"],
         "TensorRT": facts["requires"],
-        "GPUs": [", ".join(facts["targets"]) or "those that TensorRT-RTX supports, from sm80 up"],
+        "GPUs": [gpu.describe_targets(facts["targets"])],
     }
     lines = [
         f"{'' if i else label:13}{line}" for label, texts in rows.items() for i, line in enumerate(texts)

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._trt import Backend
 from ..errors import InputError, Unsupported
+from ..gpu import capability
 from .call import Call, Dynamic, declare, shape_expr, signed
 
 _POINTERS = {
@@ -78,7 +79,7 @@ def compile_kernel(kernel: Any, call: Call, target: str) -> Compiled:
         )
     signature, constants = _signature(kernel, call, settings)
     source = triton.compiler.ASTSource(kernel, signature, constants)
-    made = triton.compile(source, GPUTarget("cuda", int(target.removeprefix("sm")), 32), options)
+    made = triton.compile(source, GPUTarget("cuda", capability(target), 32), options)
     facts = made.metadata
     if facts.shared > _MAX_SHARED or getattr(facts, "global_scratch_size", 0):
         raise Unsupported("its kernel needs scratch memory, or more than 48 KiB of shared memory")

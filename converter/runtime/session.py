@@ -74,6 +74,7 @@ class Session:
             else:
                 context = self._loaded.create_execution_context()
         if context is None:
+            del config  # The traceback would keep it past its engine, which the bindings do not prevent.
             raise _failure(
                 "TensorRT could not create an execution context",
                 f"It needs {self.engine.activation_bytes:,} bytes on the GPU: free some memory, "
@@ -90,10 +91,9 @@ class Session:
             self._kernels = self._loaded = None
 
     def _deserialize(self) -> Any:
-        trt = self._backend.trt
-        logger, recorder = _listeners(trt)
-        runtime = trt.Runtime(logger)  # The bindings keep it alive for as long as the engine.
-        runtime.error_recorder = recorder  # Engines and contexts inherit it.
+        logger, recorder = _listeners(self._backend.trt)
+        self._backend.register_plugins(logger)
+        runtime = self._backend.start("Runtime", logger, recorder)  # The engine keeps it alive.
         loaded = runtime.deserialize_cuda_engine(self.engine.plan)
         if loaded is None:
             raise _failure(
@@ -176,11 +176,7 @@ class Context:
                         f"TensorRT refused the memory for {name!r}", "It must be on the engine's GPU."
                     )
             self._addresses = addresses
-        if self._graphs:
-            queued = self._graphs.launch(self._enqueue, stream)
-        else:
-            queued = self._context.execute_async_v3(stream)
-        if not queued:
+        if not (self._graphs.launch(self._enqueue, stream) if self._graphs else self._enqueue(stream)):
             raise _failure(
                 "TensorRT could not run the engine", "Check the GPU's free memory with `nvidia-smi`."
             )
@@ -197,6 +193,7 @@ class Context:
         self._config = self._graphs = self._unsaved = None
 
     def _enqueue(self, stream: int) -> bool:
+        _reported.message = None  # A failed capture leaves one behind, though the call succeeds.
         return self._context.execute_async_v3(stream)
 
     def _infer(self, shapes: Shapes) -> Shapes:

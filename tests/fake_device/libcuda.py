@@ -4,7 +4,12 @@ import ctypes
 
 from .device import Stream
 
-_ERRORS = {100: b"CUDA_ERROR_NO_DEVICE", 101: b"CUDA_ERROR_INVALID_DEVICE", 901: b"CUDA_ERROR_STREAM_CAPTURE"}
+_ERRORS = {
+    100: b"CUDA_ERROR_NO_DEVICE",
+    101: b"CUDA_ERROR_INVALID_DEVICE",
+    201: b"CUDA_ERROR_INVALID_CONTEXT",
+    901: b"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
+}
 
 
 class Event:
@@ -62,6 +67,13 @@ class LibCuda:
     def cuDeviceGet(self, result, index):
         result.contents.value = index
         return 0 if 0 <= index < len(self._device.gpus) else 101
+
+    def cuCtxGetDevice(self, result):
+        thread = self._device.thread
+        if not (thread.contexts or thread.torch_device):
+            return 201
+        result.contents.value = self._device.current
+        return 0
 
     def cuDeviceGetName(self, buffer, size, index):
         buffer.value = self._device.gpus[index][0].encode()[: size - 1]

@@ -16,12 +16,16 @@ from .device import view
 
 #: What torch's CPU allocator gives. It stands in for the 256 bytes that TensorRT asks for.
 TORCH_ALIGNMENT = 64
+#: What every engine says that a context needs.
+ACTIVATION_BYTES = 12288
 
 
 class Runtime:
     def __init__(self, fake, trt, logger):
         if not isinstance(logger, trt.ILogger):
             raise TypeError("Runtime takes a logger")
+        if not fake.happens("runtime"):
+            raise TypeError("pybind11::init(): factory function returned nullptr")
         self._fake, self._trt = fake, trt
         self.error_recorder = None
 
@@ -44,6 +48,7 @@ class ICudaEngine:
         self._contexts = weakref.WeakSet()
         self._inferred = {}
         self.num_io_tensors = len(self._wires)
+        self.device_memory_size_v2 = ACTIVATION_BYTES
         sizes = [weights.data.numel() for layer in network.layers for weights in layer.weights.values()]
         self.streamable_weights_size = self._budget = sum(sizes)
         self._fake.track(self)
@@ -69,7 +74,7 @@ class ICudaEngine:
         return self._trt.TensorLocation.DEVICE
 
     def create_runtime_config(self):
-        return IRuntimeConfig(self._fake, self._trt)
+        return IRuntimeConfig(self)
 
     def create_execution_context(self, runtime_config=None):
         if self._fake.current != self._index:
@@ -101,9 +106,13 @@ class ICudaEngine:
 
 
 class IRuntimeConfig:
-    def __init__(self, fake, trt):
-        self._fake, self._cache = fake, None
-        self.cuda_graph_strategy = trt.CudaGraphStrategy.DISABLED
+    def __init__(self, engine):
+        self._fake, self._engine, self._cache = engine._fake, weakref.ref(engine), None
+        self.cuda_graph_strategy = engine._trt.CudaGraphStrategy.DISABLED
+
+    def __del__(self):
+        if self._engine() is None:
+            self._fake.faults.append("use after free: a runtime config outlived its engine")
 
     def create_runtime_cache(self):
         return IRuntimeCache(self._fake)

@@ -24,7 +24,7 @@ def build(inputs, outputs, define):
 def _build(name, targets, inputs, outputs, define):
     backend = _trt.backend(name)
     trt = backend.trt
-    builder = trt.Builder(_logger(trt))
+    builder = trt.Builder(logger(trt))
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
     tensors = []
@@ -48,7 +48,7 @@ def _build(name, targets, inputs, outputs, define):
 
 
 @functools.cache
-def _logger(trt):
+def logger(trt):
     return trt.Logger(trt.Logger.INTERNAL_ERROR)
 
 

@@ -54,6 +54,9 @@ def test_the_gpu_is_read_from_the_driver(fake_gpu):
     fake_gpu.gpus[1], fake_gpu.cuda_version = ("RTX 5090", 12, 0), 13020
     assert gpu.current(1) == Gpu("RTX 5090", "sm120", (13, 2))
     assert gpu.current(2) is None
+    assert gpu.current().sm == "sm86"
+    with fake_gpu.torch_cuda.device(1):
+        assert (gpu.current().sm, gpu.current(0).sm) == ("sm120", "sm86")
     fake_gpu.gpus.clear()
     assert "CUDA_ERROR_NO_DEVICE" in gpu.why_not("rtx", (), gpu.current())
 

@@ -44,6 +44,7 @@ def test_tensorrt_has_every_member_with_the_same_parameters(fake_gpu):
                 assert parameters(method) in [re.findall(r"(\w+): ", text) for text in overloads], name
             else:
                 assert isinstance(getattr(real, name), property), name
+    del config  # before its engine
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,12 @@ def test_a_context_freed_too_early(raw, fake_gpu):
     raw.queue()
     del raw.context
     assert "destroyed while the GPU may be running" in fake_gpu.faults[0]
+
+
+def test_a_runtime_config_that_outlives_its_engine(raw, fake_gpu):
+    config = open_context()[1]._engine.create_runtime_config()
+    del config
+    assert "outlived its engine" in fake_gpu.faults[0]
 
 
 def test_a_buffer_that_is_too_small(raw):

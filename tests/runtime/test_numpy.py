@@ -115,7 +115,8 @@ def test_what_cannot_run_is_refused_as_it_loads(fake_gpu, tmp_path, changes, opt
 
 
 @pytest.mark.parametrize(
-    ("step", "message"), [("deserialize", "Serialization"), ("context", "out of memory")]
+    ("step", "message"),
+    [("runtime", "could not start"), ("deserialize", "Serialization"), ("context", "out of memory")],
 )
 def test_tensorrts_reason_is_passed_on_and_nothing_is_left_loaded(fake_gpu, tmp_path, step, message):
     fake_gpu.fail[step] = 1

@@ -158,6 +158,20 @@ def test_an_engine_that_cannot_be_captured_runs_without_a_graph(start, fake_gpu,
 
 
 @on_the_fake
+def test_nvidias_plugins_are_registered_before_an_engine_is_loaded(
+    start, fake_gpu, like_standard_tensorrt, monkeypatch
+):
+    loaded = []
+    monkeypatch.setattr(
+        _trt.backend("rtx").trt,
+        "init_libnvinfer_plugins",
+        lambda logger, namespace: loaded.append(fake_gpu.counts["deserialize"]),
+    )
+    check(start(), 2)
+    assert loaded == [0]
+
+
+@on_the_fake
 def test_rtx_makes_its_own_graphs_off_the_default_stream(start, fake_gpu):
     check(start(cuda_graphs=True), 2)
     assert (fake_gpu.counts["launch with RTX graphs"], fake_gpu.counts["capture"]) == (1, 0)
