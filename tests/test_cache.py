@@ -9,7 +9,7 @@ from torch import nn
 
 from converter import Input, VerificationError, _trt, to_trt
 from converter.builder import Builder
-from converter.building import cached as cached_build
+from converter.building import cached
 from converter.errors import ConversionWarning, InputError
 from converter.lowering.registry import RULES
 from converter.saved import files
@@ -168,8 +168,8 @@ def test_a_damaged_entry_is_built_again(builds, tmp_path):
 
 def test_another_process_finds_the_same_key(builds, tmp_path, monkeypatch):
     # Rules that other tests have registered here would be part of the key.
-    monkeypatch.setattr(cached_build, "RULES", {})
-    cached_build._own_source.cache_clear()
+    monkeypatch.setattr(cached, "RULES", {})
+    cached._own_source.cache_clear()
     code = (
         "import sys; from tests.test_cache import *; to_trt(small(), SHAPE, cache=sys.argv[1], verify=False)"
     )

@@ -37,6 +37,11 @@ def mixed():
     return Program(first.inputs, last.outputs, (first, piece, last), axes, guards, {"x": "y"}, [1], {"é": 2})
 
 
+def simulation(folder):
+    with store.opened(folder) as manifest:
+        return manifest.simulation()
+
+
 @pytest.fixture
 def saved(tmp_path):
     return Path(shutil.copytree(FORMAT_1, tmp_path / "out"))
@@ -44,7 +49,7 @@ def saved(tmp_path):
 
 def test_format_1_still_opens():
     assert store.load(FORMAT_1) == mixed()
-    assert store.load_simulation(FORMAT_1) == [b"first network", b"second network"]
+    assert simulation(FORMAT_1) == [b"first network", b"second network"]
 
 
 def test_one_engine_is_a_plain_plan_and_a_manifest(tmp_path):
@@ -52,12 +57,12 @@ def test_one_engine_is_a_plain_plan_and_a_manifest(tmp_path):
     assert sorted(os.listdir(tmp_path / "a" / "b")) == ["model.json", "model.plan"]
     assert (tmp_path / "a" / "b" / "model.plan").read_bytes() == b"only plan"
     assert store.load(tmp_path / "a" / "b") == store.load(tmp_path / "a" / "b" / "model.plan") == single()
-    assert store.load_simulation(tmp_path / "a" / "b") is None
+    assert simulation(tmp_path / "a" / "b") is None
 
 
 def test_every_kind_of_step_comes_back(tmp_path):
     store.save(mixed(), tmp_path, simulation=[b"1", b"2"])
-    assert (store.load(tmp_path), store.load_simulation(tmp_path)) == (mixed(), [b"1", b"2"])
+    assert (store.load(tmp_path), simulation(tmp_path)) == (mixed(), [b"1", b"2"])
 
 
 def test_saving_again_removes_our_stale_files_and_no_others(saved):
@@ -216,7 +221,7 @@ def test_a_wrong_type_anywhere_is_a_format_error(saved):
             edit(saved, path, wrong)
             with pytest.raises(FormatError):
                 store.load(saved)
-                store.load_simulation(saved)
+                simulation(saved)
 
 
 def test_saving_deletes_nothing_outside_the_folder_that_a_manifest_lists(saved, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import pipeline, progress, verification
 from ..builder import choose_backend, choose_targets
-from ..building import cached as cached_build
+from ..building import cached
 from ..errors import BuildError, InputError
 from ..inputs import Inputs
 from ..module.execution import Executor
@@ -49,7 +49,7 @@ def convert(path: str | os.PathLike[str], input_shape: Any, options: Options) ->
     if options.weight_budget is not None:
         builder.config.set_flag(builder.backend.trt.BuilderFlag.WEIGHT_STREAMING)
     try:
-        engine = cached_build.build(builder, network, given, outputs, profile)
+        engine = cached.build(builder, network, given, outputs, profile)
     except BuildError as error:
         # The usual cause is a range that the model cannot run, and the reference says that better.
         for end in ("min", "max") if reference and inputs.axes else ():

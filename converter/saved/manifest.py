@@ -186,6 +186,7 @@ class Manifest:
         )
 
     def simulation(self) -> list[bytes] | None:
+        """Each engine's network for the simulator, or None if they were not saved."""
         steps = self._root["steps"].each(lambda field: field)
         names = [step["network"] for step in steps if step["kind"].value == "engine"]
         return None if any(name.value is None for name in names) else [self._file(name) for name in names]

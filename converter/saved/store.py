@@ -50,12 +50,6 @@ def load(folder: PathLike) -> Program:
         return saved.program()
 
 
-def load_simulation(folder: PathLike) -> list[bytes] | None:
-    """Each engine's network for the simulator, or None if they were not saved."""
-    with opened(folder) as saved:
-        return saved.simulation()
-
-
 @contextlib.contextmanager
 def opened(folder: PathLike) -> Iterator[Manifest]:
     """A saved model, which no save replaces while it is open. `folder` may also be one of its files."""

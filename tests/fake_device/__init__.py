@@ -40,8 +40,9 @@ class FakeGpu(Device):
 
     def learn(self, folder):
         """Be able to run the engines of a folder that was saved with its simulation."""
-        for engine, blob in zip(store.load(folder).engines, store.load_simulation(folder), strict=True):
-            self.networks[engine.plan] = simulator.loads(blob)
+        with store.opened(folder) as saved:
+            for engine, blob in zip(saved.program().engines, saved.simulation(), strict=True):
+                self.networks[engine.plan] = simulator.loads(blob)
 
     def network_of(self, plan):
         """A plan cannot be opened without a GPU, so this finds the network that it was built from."""

@@ -1,132 +1,27 @@
-"""The operators that stay in PyTorch: written down as JSON and safetensors, and run from that.
-
-A file can name only operators of PyTorch's dispatcher and the functions listed here. Nothing is evaluated.
-"""
+"""A `TorchPiece` as a function."""
 
 from __future__ import annotations
 
 import importlib.util
-import math
 import operator
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import fx
 from torch.utils import _pytree as pytree
 
-from ..errors import ConversionError, FormatError, InputError, Unsupported
-from ..extensions import load_plugins
-from ..graph import attribute, on_copies, op_name, origin
-from ..program import TorchPiece
-from ..sizes import evaluate
+from ...errors import ConversionError, FormatError, InputError
+from ...extensions import load_plugins
+from ...graph import on_copies
+from ...program import TorchPiece
+from .names import FUNCTIONS, NAMED
 
 aten = torch.ops.aten
 
-
-def _cond(choice: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
-    return (if_true if choice else if_false)(*operands)
-
-
-def _while_loop(holds: Any, body: Any, carried: Sequence[Any], fixed: Sequence[Any]) -> Any:
-    while pytree.tree_leaves(holds(*carried, *fixed))[0]:
-        carried = body(*carried, *fixed)
-    return carried
-
-
-def _map(body: Any, mapped: Sequence[Any], fixed: Sequence[Any]) -> Any:
-    return [torch.stack(column) for column in zip(*(body(*row, *fixed) for row in zip(*mapped)))]
-
-
-_OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ xor lshift rshift"
-_SYMBOLIC = "int float not min max ite sum"
-_MATH = "floor ceil trunc sqrt log2 sin cos tan sinh cosh tanh asin acos atan"
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in (*_OPERATORS.split(), "getitem")},
-    **{prefix + name: getattr(math, name) for name in _MATH.split() for prefix in ("", "_sym_", "sym_")},
-    **{f"sym_{name}": getattr(torch, f"sym_{name}") for name in _SYMBOLIC.split()},
-    "round": round,
-    "evaluate": evaluate,
-    "on_copies": on_copies,
-    "cond": _cond,
-    "while_loop": _while_loop,
-    "map_impl": _map,
-}
-_NAMED = (torch.dtype, torch.layout, torch.memory_format)
 #: Capture drops `contiguous()`, which these need, as other libraries' operators may.
 _READ_MEMORY = (aten.view_as_complex.default, aten.view.dtype, aten.view.default)
-
-
-def encode(module: fx.GraphModule, inputs: Sequence[str], outputs: Sequence[str]) -> TorchPiece:
-    """A graph with these names for its placeholders and results, as plain data."""
-    constants: dict[str, torch.Tensor] = {}
-    graph = _encode_graph(module.graph, constants)
-    return TorchPiece(tuple(inputs), tuple(outputs), graph, safetensors.torch.save(constants))
-
-
-def _encode_graph(graph: fx.Graph, constants: dict[str, torch.Tensor]) -> dict[str, Any]:
-    inputs = graph.find_nodes(op="placeholder")
-    calls = [node for node in graph.nodes if node.op == "call_function"]
-    data: dict[fx.Node, Any] = {node: {"value": index} for index, node in enumerate([*inputs, *calls])}
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, fx.Node):
-            if value not in data:
-                data[value] = plain(attribute(value))
-            return data[value]
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            name = str(len(constants))
-            dense = value.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
-            constants[name] = torch.view_as_real(dense) if dense.is_complex() else dense
-            return {"complex_constant" if dense.is_complex() else "constant": name}
-        if isinstance(value, fx.GraphModule):
-            return {"graph": _encode_graph(value.graph, constants)}
-        if isinstance(value, (list, tuple)):
-            return [plain(item) for item in value]
-        if isinstance(value, dict):
-            return {"dict": {key: plain(item) for key, item in value.items()}}
-        if isinstance(value, float) and not math.isfinite(value):
-            return {"float": repr(value)}
-        if value is None or isinstance(value, (bool, int, float, str)):
-            return value
-        if isinstance(value, complex):
-            return {"complex": repr(value)}
-        if isinstance(value, torch.device):
-            return {"device": None}
-        if isinstance(value, _NAMED):
-            return {"torch": str(value).removeprefix("torch.")}
-        if isinstance(value, torch._ops.OpOverload):
-            return {"op": [str(value), _home(value)]}
-        if callable(value) and getattr(value, "__name__", "") in _FUNCTIONS:
-            return {"function": value.__name__}
-        raise Unsupported(f"a {type(value).__name__} cannot be saved")
-
-    records = []
-    for node in calls:
-        kwargs = dict(node.kwargs)
-        specs = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else ()
-        if any(spec.name == "device" and spec.kwarg_only for spec in specs):
-            kwargs["device"] = torch.device("cpu")  # or a factory would use torch's default device
-        try:
-            call = [plain(node.target), plain(node.args), plain(kwargs)]
-        except Unsupported as error:
-            raise Unsupported(
-                f"{op_name(node)} can neither be converted nor stay in PyTorch, as {error}. "
-                f"Wrap it in a torch.library operator. It is called {origin(node)}"
-            ) from None
-        records.append({"call": call, "source": f"{op_name(node)} {origin(node)}"})
-    return {"inputs": len(inputs), "calls": records, "outputs": plain(graph.output_node().args[0])}
-
-
-def _home(op: Any) -> str:
-    """The module whose import registers an operator, where that is known."""
-    defined = torch._library.custom_ops.OPDEFS.get(op._schema.name)
-    if defined is not None:
-        return defined._init_fn.__module__
-    return op.namespace if op.namespace in sys.modules else ""
 
 
 class Runner:
@@ -214,7 +109,7 @@ class _Graph:
         return lambda values: literal
 
     def _literal(self, kind: str, content: Any) -> Any:
-        if kind == "torch" and isinstance(vars(torch)[content], _NAMED):
+        if kind == "torch" and isinstance(vars(torch)[content], NAMED):
             return vars(torch)[content]
         readers: dict[str, Callable[[Any], Any]] = {
             "constant": self._constants.__getitem__,
@@ -224,7 +119,7 @@ class _Graph:
             "complex": complex,
             "device": lambda _: self._device,
             "op": lambda names: _find(*names),
-            "function": _FUNCTIONS.__getitem__,
+            "function": FUNCTIONS.__getitem__,
         }
         return readers[kind](content)
 
