@@ -152,3 +152,21 @@ def test_one_flip_in_pytorchs_rounding_excuses_no_other_element():
 def test_large_tensors_round_as_small_ones_do():
     x = torch.randn(700, 500).T
     assert torch.equal(round_to(x, FORMATS["fp16"]), x.half().float())
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (256, {"scale_factor": 2, "mode": "bilinear", "align_corners": True}),
+        (640, {"size": 417, "mode": "bilinear"}),
+        (300, {"size": 513, "mode": "bicubic"}),
+        (500, {"scale_factor": 1.3, "mode": "bilinear"}),
+    ],
+)
+def test_the_rounding_of_positions_in_a_large_resize_is_no_mismatch(size, options):
+    m = to_trt(nn.Upsample(**options).eval(), (1, 1, size, size))
+    assert m.report.verification.limit < 2e-3
+    with pytest.raises(VerificationError):
+        verify(
+            m, nn.Upsample(**{**options, "align_corners": "align_corners" not in options}), (1, 1, size, size)
+        )

@@ -6,6 +6,7 @@ runs at fp32 speed on any CPU, and works for models that cannot simply be cast.
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..graph import written_arguments
 
 _CHUNK = 2**18
+#: These work out in fp32 where each pixel lies, so their error grows with the size of the image.
+_INTERPOLATES = re.compile(r"aten\._?upsample_(?!nearest)")
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Rounding(TorchDispatchMode):
             result = op(*args, **kwargs)
             return result.copy_(self._round(result)) if _is_float(result) else result
         args, kwargs = pytree.tree_map_only(_is_float, lambda t: round_to(t, self.format), (args, kwargs))
+        if _INTERPOLATES.match(str(op)) and _is_float(image := args[0]):
+            return self._round(op(image.double(), *args[1:], **kwargs).to(image.dtype))
         return pytree.tree_map_only(_is_float, self._round, op(*args, **kwargs))
 
     def _round(self, tensor: torch.Tensor) -> torch.Tensor:
