@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from torch import fx, nn
+from torch.distributions import Categorical, Normal
 
 from converter import ConversionError, ConversionWarning, Input, Tracer, tensor_of, to_trt, trace
 from converter.capture import capture
@@ -366,3 +367,57 @@ def test_tracing_needs_no_tensorrt_and_importing_needs_no_torch():
         "import torch; print(converter.trace(torch.nn.Linear(2, 3).eval(), (1, 2))(torch.ones(1, 2)).shape)"
     )
     assert "[1, 3]" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+class Flagged(nn.Module):
+    def __init__(self, decide):
+        super().__init__()
+        self.decide, self.gate = decide, nn.Parameter(torch.tensor([0.5, -2.0]))
+        self.register_buffer("ready", torch.tensor(1))
+
+    def forward(self, x):
+        return x * 2 if self.decide(self, x) else x - 1
+
+
+@pytest.mark.parametrize(
+    "decide",
+    [lambda m, x: m.ready, lambda m, x: m.ready.item() == 0, lambda m, x: m.gate.sigmoid().max(0)[0] > 0.5],
+    ids=["buffer", "item", "computed"],
+)
+def test_a_branch_on_the_weights_alone_is_followed(decide):
+    converts(Flagged(decide), torch.randn(3))
+
+
+def written_through_a_view(m, x):
+    total = m.gate.clone()
+    total[0].add_(x[0])
+    return total.sum() > 0
+
+
+@pytest.mark.parametrize(
+    "decide",
+    [lambda m, x: m.ready + x[0] > 0, lambda m, x: torch.rand_like(m.gate)[0] > 0.5, written_through_a_view],
+    ids=["input", "random", "written"],
+)
+def test_a_branch_on_more_than_the_weights_is_refused(decide):
+    with pytest.raises(ConversionError, match="control flow depends on the values"):
+        to_trt(Flagged(decide).eval(), (3,), verify=False)
+
+
+class Seq2Seq(nn.Transformer):
+    def forward(self, x):
+        return super().forward(x, x, tgt_mask=self.generate_square_subsequent_mask(x.shape[1]))
+
+
+def test_a_transformer_with_a_causal_mask():
+    shapes = Input(min=(1, 1, 8), max=(3, 9, 8))
+    converts(Seq2Seq(8, 2, 1, 1, 16, batch_first=True), torch.randn(2, 5, 8), shapes=shapes)
+
+
+def test_distributions():
+    def fn(x):
+        return Normal(x, x.exp()).log_prob(x * 2), Categorical(logits=x).entropy()
+
+    converts(fn, torch.randn(3, 4))
+    with pytest.raises(ValueError, match="scale"):
+        Normal(0.0, -1.0)

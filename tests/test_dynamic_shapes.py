@@ -124,3 +124,25 @@ def test_a_skip_connection_accepts_just_the_sizes_that_pytorch_does():
     assert_matches(m, model, torch.randn(1, 2, 6, 14))
     with pytest.raises(ConversionError, match="right only where"):
         m.simulate(torch.randn(1, 2, 7, 8))
+
+
+@pytest.mark.parametrize(
+    "rare",
+    [
+        lambda a, b, c: a == 1 and b == 2,
+        lambda a, b, c: a == 1 and b == 2 and c == 3,
+        lambda a, b, c: a == 1 and 2 < b < 5,
+    ],
+    ids=["two sizes", "three sizes", "a size and a range"],
+)
+def test_a_branch_hidden_within_a_branch_for_one_size_is_found(rare):
+    model = Fn(lambda x: x * 2 if rare(*x.shape) else x + 0).eval()
+    with pytest.raises(ConversionError, match="takes another path"):
+        to_trt(model, Input(min=(1, 1, 1), max=(4, 9, 9)), verify=False)
+
+
+def test_nested_branches_that_make_no_difference_leave_no_guard():
+    def fn(x):
+        return x + x if x.shape[0] == 1 and x.shape[1] == 2 else x * 2
+
+    assert converts(fn, torch.randn(1, 2), shapes=Input(min=(1, 1), max=(4, 9))).report.guards == ()

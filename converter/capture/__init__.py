@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
 import keyword
 import logging
@@ -11,7 +12,7 @@ import operator
 import re
 import threading
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,13 +32,15 @@ from ..passes.functionalize import functionalize
 from ..passes.subgraphs import splice
 from ..program import Length
 from ..text import unique
+from .constants import Constants, weights
 from .copying import private_copy
 from .examples import give_examples
-from .failures import explain
+from .failures import DataDependent, explain
 from .guards import Guards
 from .shadows import files_to_shadow, shadowed
 from .stand_ins import ORIGINALS
 from .state import check_stateless, noting_draws, restoring, untouched
+from .substitutes import without_checks
 from .watch import Retrace, Watch
 
 _PREFIX = "model."
@@ -66,16 +69,8 @@ def capture(model: nn.Module, input_shape: Any) -> Capture:
     inputs = read_inputs(getattr(model, "_orig_mod", model), input_shape)
     original, model = model, private_copy(model, announce=True)
     with untouched(original):
-        flat, exported = _export(model, inputs)
-        files: set[str] = set()
-        # If a trace with shadows fails, the one before it stands, and is reported as having fixed the size.
-        with contextlib.suppress(CaptureError):
-            while more := files_to_shadow(flat.found.guards.equalities()) - files:
-                flat, exported = _export(model, inputs, files | more)
-                files |= more
-        if any(inputs.axes[axis].max == 2 for axis in flat.found.guards.fixed()):
-            # Some operators ask whether a size is 1, and their "no" leaves only one size of the range 1..2.
-            flat, exported = _export(model, inputs, files, reach=3)
+        flat, exported = _trace(model, inputs)
+    flat.found.guards.retrace = functools.partial(_guards_at, model, inputs.fixing({}))
     flat.found.guards.check_still_dynamic()
     module, written = _normalize(_unlift(exported))
     give_examples(module.graph, inputs)
@@ -88,11 +83,45 @@ def capture(model: nn.Module, input_shape: Any) -> Capture:
     return Capture(module, model, inputs, [*outputs, *writes.values()], writes, flat.found.guards)
 
 
-def _export(
-    model: nn.Module, inputs: Inputs, files: Collection[str] = (), reach: int = 0
-) -> tuple[_Flat, Any]:
-    """Builtins are shadowed in `files`, and PyTorch is told that every dynamic axis reaches `reach`."""
-    flat = _Flat(private_copy(model), inputs, reach)
+@dataclass(frozen=True)
+class _Aids:
+    """What a trace is given because one without it fell short."""
+
+    #: Builtins are shadowed in these.
+    files: frozenset[str] = frozenset()
+    #: PyTorch is told that every dynamic axis reaches this.
+    reach: int = 0
+    #: Whether Python may read values that follow from the weights alone.
+    constants: bool = False
+
+
+def _trace(model: nn.Module, inputs: Inputs) -> tuple[_Flat, Any]:
+    aids = _Aids()
+    try:
+        flat, exported = _export(model, inputs, aids)
+    except DataDependent:
+        aids = _Aids(constants=True)
+        flat, exported = _export(model, inputs, aids)
+    # If a trace with shadows fails, the one before it stands, and is reported as having fixed the size.
+    with contextlib.suppress(CaptureError):
+        while more := files_to_shadow(flat.found.guards.equalities()) - aids.files:
+            wider = dataclasses.replace(aids, files=aids.files | more)
+            (flat, exported), aids = _export(model, inputs, wider), wider
+    if any(inputs.axes[axis].max == 2 for axis in flat.found.guards.fixed()):
+        # Some operators ask whether a size is 1, and their "no" leaves only one size of the range 1..2.
+        return _export(model, inputs, dataclasses.replace(aids, reach=3))
+    return flat, exported
+
+
+def _guards_at(model: nn.Module, inputs: Inputs, sizes: Mapping[str, int]) -> Guards | None:
+    try:
+        return _trace(model, inputs.fixing(sizes))[0].found.guards
+    except ConversionError:
+        return None
+
+
+def _export(model: nn.Module, inputs: Inputs, aids: _Aids) -> tuple[_Flat, Any]:
+    flat = _Flat(private_copy(model), inputs, aids)
     # A dynamic axis is traced at a size of 2 or more: PyTorch takes 1 as fixed.
     shapes = inputs.shapes({name: max(size, 2) for name, size in inputs.sizes("opt").items()})
     with torch.inference_mode(False):  # or the model could not write to them
@@ -101,10 +130,11 @@ def _export(
     try:
         with (
             _TRACING,
-            shadowed(files),
+            shadowed(aids.files),
             substituted(),
             _quietly(),
             _lean(),
+            without_checks(),
             any_size(),
             torch.inference_mode(False),
             torch.no_grad(),
@@ -123,6 +153,8 @@ def _export(
 class _Findings:
     inputs: Inputs
     guards: Guards
+    #: The real weights, if Python may read them.
+    weights: dict[str, torch.Tensor] | None
     outputs: list[str] = dataclasses.field(default_factory=list)
     changed: list[str] = dataclasses.field(default_factory=list)
 
@@ -130,13 +162,14 @@ class _Findings:
 class _Flat(nn.Module):
     """The model with tensors in and tensors out, so that export needs to know none of the user's classes."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs, reach: int) -> None:
+    def __init__(self, model: nn.Module, inputs: Inputs, aids: _Aids) -> None:
         super().__init__()
-        self.model, self.reach = model, reach
-        self.found = _Findings(inputs, Guards(inputs.axes))
+        self.model, self.reach = model, aids.reach
+        self.found = _Findings(inputs, Guards(inputs.axes), weights(model) if aids.constants else None)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        inputs, watch = self.found.inputs, Watch(self.found.guards)
+        inputs, real = self.found.inputs, self.found.weights
+        watch = Watch(self.found.guards, None if real is None else Constants(self.model, real))
         self._declare_axes(tensors)
         model: Any = self.model
         if isinstance(model, fx.GraphModule) and any("origin" in node.meta for node in model.graph.nodes):

@@ -23,11 +23,15 @@ from .watch import user_line
 _DATA_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
 
 
+class DataDependent(CaptureError):
+    """The model's Python asked for the value of a tensor."""
+
+
 def explain(error: Exception, model: nn.Module, inputs: Inputs) -> ConversionError:
     """The error to raise for `error`, which tracing `model` raised."""
     place = locate(error, model)
     if type(error).__name__ in _DATA_DEPENDENT:
-        return CaptureError(
+        return DataDependent(
             f"The model's control flow depends on the values in a tensor {place}\n"
             "An engine is one fixed graph. Use torch.where or torch.cond for that line, "
             'or run the model with torch.compile(model, backend="to_trt").'

@@ -7,7 +7,8 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -17,41 +18,31 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from ..errors import CaptureError, FormatError, warn
 from ..graph import Origin
 from ..sizes import Guard, Range, Size, evaluate, parse
+from .spelling import spelled
 
 Sizes = dict[str, int]
 #: Up to this many shapes are tried one by one against a condition that ranges alone do not prove.
 _MAX_POINTS = 20_000
 
-_INFIX = {
-    "Add": "+",
-    "Mul": "*",
-    "And": "and",
-    "Or": "or",
-    "Mod": "%",
-    "PythonMod": "%",
-    "FloorDiv": "//",
-    "CleanDiv": "//",
-    "IntTrueDiv": "/",
-    "FloatTrueDiv": "/",
-    "Pow": "**",
-    "FloatPow": "**",
-    "PowByNatural": "**",
-}
-_CALLS = {
-    "Min": "min",
-    "Max": "max",
-    "Abs": "abs",
-    "ToFloat": "float",
-    "TruncToInt": "int",
-    "RoundToInt": "round",
-    "FloorToInt": "floor",
-    "floor": "floor",
-    "CeilToInt": "ceil",
-    "ceiling": "ceil",
-    "OpaqueUnaryFn_sqrt": "sqrt",
-    "TruncToFloat": "int",
-    "Identity": "",
-}
+
+@dataclass(frozen=True)
+class _Doubt:
+    """A guard that may not hold somewhere in the range."""
+
+    condition: str
+    place: Origin
+    in_operator: bool
+    #: Axes that the model needs equal have become one symbol, so the engine has only one of them.
+    equality: bool
+    axes: list[str]
+    #: Shapes that break it, smallest first, and whether all values of its axes were tried.
+    failing: list[Sizes]
+    exhaustive: bool
+
+    @property
+    def lone(self) -> Sizes | None:
+        """The shape that breaks it, if its axes have just one such value."""
+        return self.failing[0] if self.exhaustive and len(self.failing) == 1 and not self.equality else None
 
 
 class Guards:
@@ -59,6 +50,8 @@ class Guards:
 
     def __init__(self, axes: Mapping[str, Range]) -> None:
         self.axes = dict(axes)
+        #: The guards of another trace, in which these axes have these sizes; None if that trace fails.
+        self.retrace: Callable[[Sizes], Guards | None] = lambda fixed: None
         self.env: Any = None
         self.names: dict[sympy.Symbol, str] = {}
         self._causes: dict[int, Origin] = {}
@@ -77,7 +70,7 @@ class Guards:
     def spell(self, size: Any) -> Size:
         """A size as it is stored: an integer, or an expression over the axes' names, or else "?"."""
         expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-        return int(expression) if expression.is_number else self._text(expression, top=True) or "?"
+        return int(expression) if expression.is_number else spelled(expression, self.names) or "?"
 
     def fixed(self) -> list[str]:
         """The dynamic axes of which the trace has left only one size."""
@@ -110,34 +103,59 @@ class Guards:
         """
         self.check_still_dynamic()
         kept: dict[str, Guard] = {}
-        ranges = {s: ValueRanges(self.axes[a].min, self.axes[a].max) for s, a in self.names.items()}
         matches = functools.cache(lambda sizes: agrees(dict(sizes)))
+
+        def same_at(sizes: Sizes, held: Collection[str]) -> bool:
+            grown = self._grown(sizes, held)
+            return bool(matches(tuple(sizes.items()))) and matches(tuple(grown.items())) is not False
+
+        doubts = list(self._doubts())
+        branches = {doubt.condition for doubt in doubts if not doubt.in_operator}
+        retrace = functools.cache(lambda fixed: self.retrace(dict(fixed)))
+
+        def harmless(doubt: _Doubt, fixed: Sizes) -> bool:
+            """Whether a branch for one size gives the same results, and so do the branches within it."""
+            if not (sizes := doubt.lone):
+                return bool(fixed) and doubt.condition in branches  # the first trace answers for it
+            sizes = sizes | fixed
+            fixed = fixed | {axis: sizes[axis] for axis in doubt.axes}
+            if not same_at(sizes, fixed):
+                return False
+            if len(fixed) == len(self.axes):
+                return True
+            within = retrace(tuple(sorted(fixed.items())))
+            return within is not None and all(d.in_operator or harmless(d, fixed) for d in within._doubts())
+
+        for doubt in doubts:
+            if doubt.condition in kept:
+                continue
+            if doubt.in_operator and doubt.failing and not doubt.equality:
+                if all(same_at(sizes, doubt.axes) for sizes in (doubt.failing[0], doubt.failing[-1])):
+                    continue
+            elif harmless(doubt, {}):
+                continue
+            self._object(doubt, agrees)
+            kept[doubt.condition] = Guard(doubt.condition, str(doubt.place))
+        return tuple(kept.values())
+
+    def _doubts(self) -> Iterator[_Doubt]:
+        """The guards that are not known to hold for the whole range."""
+        ranges = {s: ValueRanges(self.axes[a].min, self.axes[a].max) for s, a in self.names.items()}
         for expression, place, in_operator in self._all():
             if not expression.free_symbols <= ranges.keys() or _proven(expression, ranges):
                 continue  # conditions on data are checked by the operators that stay in PyTorch
-            condition = self._text(expression, top=True)
+            condition = spelled(expression, self.names)
             if condition is None:
                 raise CaptureError(f"The condition {expression} on a dynamic size cannot be checked, {place}")
             axes = sorted({self.names[symbol] for symbol in expression.free_symbols})
             failing, exhaustive = self._failing(condition, axes)
-            if condition in kept or (not failing and exhaustive):
-                continue
-            # Axes that the model needs equal have become one symbol, so the engine has only one of them.
-            if failing and not isinstance(expression, sympy.Eq):
-                witnesses = [failing[0], failing[-1]] if in_operator else failing
-                if (in_operator or (exhaustive and len(failing) == 1)) and all(
-                    matches(tuple(sizes.items()))
-                    and matches(tuple(self._grown(sizes, axes).items())) is not False
-                    for sizes in witnesses
-                ):
-                    continue
-            self._object(condition, place, failing, agrees, in_operator)
-            kept[condition] = Guard(condition, str(place))
-        return tuple(kept.values())
+            if failing or not exhaustive:
+                equality = isinstance(expression, sympy.Eq)
+                yield _Doubt(condition, place, in_operator, equality, axes, failing, exhaustive)
 
-    def _grown(self, sizes: Sizes, held: list[str]) -> Sizes:
+    def _grown(self, sizes: Sizes, held: Collection[str]) -> Sizes:
         """`sizes` with the other axes above their least, where a mean and a sum, say, no longer agree."""
-        texts = {self._text(expression, top=True) for expression, _, _ in self._all()}
+        texts = {spelled(expression, self.names) for expression, _, _ in self._all()}
         met = [condition for condition in map(parse, filter(None, texts)) if _holds(condition, sizes)]
         for name, extent in self.axes.items():
             larger = {**sizes, name: extent.opt if extent.opt > extent.min else extent.max}
@@ -145,25 +163,19 @@ class Guards:
                 sizes = larger
         return sizes
 
-    def _object(
-        self,
-        condition: str,
-        place: Origin,
-        failing: list[Sizes],
-        agrees: Callable[[Sizes], bool | None],
-        in_operator: bool,
-    ) -> None:
+    def _object(self, doubt: _Doubt, agrees: Callable[[Sizes], bool | None]) -> None:
+        condition, place = doubt.condition, doubt.place
         for end in ("min", "max"):
             sizes = {name: getattr(extent, end) for name, extent in self.axes.items()}
             if not evaluate(condition, sizes):
-                spelled = ", ".join(f"{name}={size}" for name, size in sizes.items())
+                at = ", ".join(f"{name}={size}" for name, size in sizes.items())
                 what = "fails in PyTorch" if agrees(sizes) is None else "takes another path"
                 raise CaptureError(
                     f"The traced model holds only where {condition}, because of a line {place}\n"
-                    f"At {spelled} it {what}. Choose a range whose ends meet that condition, "
+                    f"At {at} it {what}. Choose a range whose ends meet that condition, "
                     "or change the line so that it does not depend on the size."
                 )
-        if failing and not in_operator:
+        if doubt.failing and not doubt.in_operator:
             warn(f"The model branches on a size {place}\nThe engine refuses calls unless {condition}.")
 
     def _all(self) -> Iterator[tuple[Any, Origin, bool]]:
@@ -189,24 +201,6 @@ class Guards:
         holds, rest = parse(condition), {name: extent.min for name, extent in self.axes.items()}
         candidates = ({**rest, **dict(zip(axes, point))} for point in points)
         return [sizes for sizes in candidates if not _holds(holds, sizes)], exhaustive
-
-    def _text(self, expression: Any, top: bool = False) -> str | None:
-        if expression.is_Symbol:
-            return self.names.get(expression)
-        if expression in (sympy.true, sympy.false) or expression.is_Integer:
-            return str(expression)
-        if expression.is_number:
-            return f"({expression})" if expression.is_Rational else repr(float(expression))
-        parts = [self._text(argument) for argument in expression.args]
-        kind, known = type(expression).__name__, [part for part in parts if part is not None]
-        if len(known) < len(parts):
-            return None
-        if kind in _CALLS:
-            return f"{_CALLS[kind]}({', '.join(known)})"
-        if kind == "Not":
-            return f"(not {known[0]})"
-        sign = expression.rel_op if expression.is_Relational else _INFIX.get(kind)
-        return sign and (f" {sign} ".join(known) if top else f"({f' {sign} '.join(known)})")
 
 
 def _holds(condition: Callable[[Sizes], Any], sizes: Sizes) -> bool:

@@ -5,13 +5,17 @@ A substitute returns `NotImplemented` for the calls that are traced well as they
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.distributions import Distribution
+from torch.nn.modules import transformer
 
+from ..extensions import trace_as
 from ..graph import surely
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
@@ -27,6 +31,23 @@ def _instead_of(*functions: Any) -> Callable[[Callable[..., Any]], Callable[...,
 
 def _dynamic(*sizes: Any) -> bool:
     return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+@contextlib.contextmanager
+def without_checks() -> Iterator[None]:
+    """Distributions read their arguments' values, only to raise an error on bad ones."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
+
+
+@trace_as(transformer._detect_is_causal_mask)
+def _told_causal(mask: torch.Tensor | None, is_causal: bool | None, size: int | None) -> bool:
+    """`nn.Transformer` reads a mask to see if it can take a shortcut. Applying it gives the same."""
+    return is_causal is True
 
 
 _DATA: Any = torch.Tensor.data

@@ -14,9 +14,11 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..graph import Origin
 from . import stand_ins
+from .constants import READS, Constants
 from .guards import Guards
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -45,9 +47,9 @@ def _stack(frame: types.FrameType | None) -> Iterable[tuple[str, int]]:
 
 
 class Watch(TorchFunctionMode):
-    def __init__(self, guards: Guards) -> None:
+    def __init__(self, guards: Guards, constants: Constants | None) -> None:
         super().__init__()
-        self.guards = guards
+        self.guards, self.constants = guards, constants
         #: Set while a graph that knows its own origins is traced again.
         self.origin: Origin | None = None
 
@@ -57,6 +59,9 @@ class Watch(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # the branches of torch.cond
             return func(*args, **kwargs)
+        if self.constants and func in READS and (known := self.constants.value(args[0])) is not None:
+            with _disable_current_modes():
+                return func(known)
         place = self.origin or user_line(_stack(sys._getframe(1)))
         with self.guards.caused_by(place):
             result = stand_ins.call(func, args, kwargs)

@@ -31,21 +31,21 @@ def without_write(node: fx.Node) -> Any:
     return functional_twin(node.target) if changes_only_metadata(node) else node.target
 
 
-def _storage(value: Any) -> int | None:
+def storage(value: Any) -> int | None:
     strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
     return value.untyped_storage()._cdata if strided else None
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
     """The argument whose memory the tensor `node` shares, if any."""
-    if node.op != "call_function" or (own := _storage(val(node))) is None:
+    if node.op != "call_function" or (own := storage(val(node))) is None:
         return None
     call = call_of(node)
     if call is not node and call.args and isinstance(call.args[0], (list, tuple)):  # one view of each
         candidates = call.args[0][node.args[1] :]
     else:
         candidates = call.all_input_nodes
-    return next((arg for arg in candidates if _storage(val(arg)) == own), None)
+    return next((arg for arg in candidates if storage(val(arg)) == own), None)
 
 
 def returned(node: fx.Node) -> fx.Node | None:

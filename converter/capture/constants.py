@@ -1,0 +1,69 @@
+"""The real values of traced tensors that follow from the weights alone, for lines like `if self.ready:`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..graph import arguments, called, val, written_arguments
+from ..passes.aliasing import storage
+
+#: The methods that hand a tensor's values to Python.
+READS = {
+    getattr(torch.Tensor, name)
+    for name in ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
+}
+
+
+class Constants:
+    def __init__(self, model: nn.Module, real: Mapping[str, torch.Tensor]) -> None:
+        """`model` is about to run with fake tensors, and `real` is what `weights` gave before that."""
+        self._known = {_node_of(fake): real[name] for name, fake in weights(model).items() if name in real}
+
+    def value(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """What `tensor` holds on every call, or None if that may depend on anything but the weights."""
+        if (wanted := _node_of(tensor)) is None:
+            return None
+        nodes, values = wanted.graph.nodes, dict[Any, Any](self._known)
+        needed = {wanted}
+        for node in reversed(nodes):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        written = {
+            storage(target)
+            for node in nodes
+            for name in written_arguments(node.target)
+            for target in pytree.tree_leaves(val(arguments(node)[name]))
+        }
+        if any(
+            storage(val(node)) in written - {None} or not (node in values or _pure(node)) for node in needed
+        ):
+            return None
+        with _disable_current_modes():
+            for node in nodes:
+                if node in needed and node not in values:
+                    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                    values[node] = node.target(*args, **kwargs)
+        return values[wanted]
+
+
+def weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+
+
+def _node_of(tensor: torch.Tensor) -> fx.Node | None:
+    return get_proxy_slot(tensor, get_proxy_mode().tracer, None, lambda slot: slot.proxy.node)
+
+
+def _pure(node: fx.Node) -> bool:
+    """Whether a node gives the same result whenever its arguments are the same."""
+    if getattr(node.target, "namespace", "") != "aten":
+        return called(node) == "getitem"
+    return torch.Tag.nondeterministic_seeded not in node.target.tags and "empty" not in called(node)
