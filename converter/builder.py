@@ -88,6 +88,8 @@ class Builder:
         self.network = self._raw.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self.config = self._raw.create_builder_config()
         (self.config.set_flag if options.tf32 else self.config.clear_flag)(trt.BuilderFlag.TF32)
+        if options.weight_budget is not None:
+            self.config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
         if self.backend.name == "rtx" and self.targets:
             self.config.num_compute_capabilities = len(self.targets)
             for index, target in enumerate(self.targets):

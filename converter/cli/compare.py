@@ -9,18 +9,17 @@ from . import options
 
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = options.add_command(
+        subparsers,
         "compare",
-        help="show each module's error, and where it first grows",
+        summary="show each module's error, and where it first grows",
         description="Simulate the converted model beside PyTorch, and print each module's error in execution "
         "order. Exits with 1 if a layer is wrong, rather than only rounded.",
     )
-    options.add_model(parser)
-    options.add_options(parser)
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=run)
 
 
-def _run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     given = options.read_options(args)
     model, input_shape = options.read_model(args)
 

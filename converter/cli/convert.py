@@ -15,9 +15,7 @@ from . import options
 
 def register(subparsers: Any) -> None:
     def command(name: str, summary: str, run: Any) -> argparse.ArgumentParser:
-        parser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        options.add_model(parser)
-        options.add_options(parser)
+        parser = options.add_command(subparsers, name, summary, f"{summary[0].upper()}{summary[1:]}.")
         parser.add_argument("--json", action="store_true", help="print JSON")
         parser.set_defaults(run=lambda args: _show(run, args))
         return parser

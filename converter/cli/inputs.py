@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from typing import Any
 
@@ -55,3 +56,25 @@ def _read_example(path: str) -> Any:
         return torch.from_numpy(np.load(path, allow_pickle=False))
     except (OSError, ValueError, TypeError, EOFError) as error:
         raise InputError(f"Cannot read the example {path}: {error}. Write it with numpy.save.") from None
+
+
+def arrange(model: Any, typed: list[Input], token_ids: bool) -> Any:
+    """The `input_shape`. An input goes to the parameter that it is named after, else to the next one."""
+    declared = inspect.signature(model.forward).parameters.values()
+    parameters = [p.name for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    free = [name for name in parameters if name not in {spec.name for spec in typed}]
+    places = [spec.name if spec.name in parameters or not free else free.pop(0) for spec in typed]
+    for place, spec in zip(places, typed):
+        holds_ids = token_ids and f"{place}".endswith(("_ids", "mask"))
+        if holds_ids and spec.dtype is None and spec.example is None:
+            spec.dtype = "int64"
+    kinds = {p.kind for p in declared}
+    any_keyword = inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds
+    if not any(
+        spec.name and place == spec.name and (place in parameters or any_keyword)
+        for place, spec in zip(places, typed)
+    ):
+        return typed
+    if len(set(places)) < len(places):
+        raise InputError(f"An input is given twice. The model's inputs are: {', '.join(parameters)}.")
+    return dict(zip(places, typed))

@@ -23,9 +23,7 @@ _NO_LIMIT = 2**62
 
 def register(subparsers: Any) -> None:
     summary = "draw activation memory along the network, before and after splitting for --memory-budget"
-    parser = subparsers.add_parser("memory", help=summary, description=f"Build the engine, and {summary}.")
-    options.add_model(parser)
-    options.add_options(parser)
+    parser = options.add_command(subparsers, "memory", summary, f"Build the engine, and {summary}.")
     parser.add_argument("--plot", metavar="FILE", help="also draw it in a .png, .svg or .pdf file")
     parser.set_defaults(run=run)
 

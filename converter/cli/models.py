@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 from ..errors import ConversionError, InputError, warn
 from ..spec import Input
+from .inputs import arrange
 
 _LIBRARIES = {"torchvision": "torchvision", "timm": "timm", "hf": "transformers"}
 
@@ -43,7 +44,7 @@ def load(name: str, typed: list[Input], weights: str | None, pretrained: bool) -
         model.eval()
     if weights:
         _load_weights(model, weights)
-    return model, _arrange(model, typed, token_ids=source == "hf") if typed else own
+    return model, arrange(model, typed, token_ids=source == "hf") if typed else own
 
 
 @contextlib.contextmanager
@@ -70,8 +71,7 @@ def _from_library(source: str, name: str, pretrained: bool, weights: str | None)
         raise InputError(f"{source} has no model {name!r}. Did you mean: {close}?")
     pretrained = pretrained or (source == "timm" and not weights and ("." in name or ":" in name))
     if not (pretrained or weights):
-        message = f"{source}:{name} has random weights. Pass --pretrained, or --weights FILE."
-        warn(message)
+        warn(f"{source}:{name} has random weights. Pass --pretrained, or --weights FILE.")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         if source == "timm":
@@ -140,30 +140,3 @@ def _load_weights(model: nn.Module, path: str) -> None:
             state = {key.removeprefix(prefix): tensor for key, tensor in state.items()}
     with _explained(f"The weights {path} do not fit the model"):
         model.load_state_dict(state)
-
-
-def _arrange(model: nn.Module, typed: list[Input], token_ids: bool) -> Any:
-    """An input goes to the parameter that it is named after, else to the next one."""
-    declared = inspect.signature(model.forward).parameters.values()
-    parameters = [p.name for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    free = [name for name in parameters if name not in {spec.name for spec in typed}]
-    kinds = {p.kind for p in declared}
-    places = [spec.name if spec.name in parameters or not free else free.pop(0) for spec in typed]
-    for place, spec in zip(places, typed):
-        if (
-            token_ids
-            and spec.dtype is None
-            and spec.example is None
-            and f"{place}".endswith(("_ids", "mask"))
-        ):
-            spec.dtype = torch.int64
-    by_keyword = inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds
-    if not any(
-        place == spec.name and (place in parameters or by_keyword)
-        for place, spec in zip(places, typed)
-        if place
-    ):
-        return typed
-    if len(set(places)) < len(places):
-        raise InputError(f"An input is given twice. The model's inputs are: {', '.join(parameters)}.")
-    return dict(zip(places, typed))

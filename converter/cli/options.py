@@ -19,14 +19,22 @@ _INPUT = (
 )
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_command(subparsers: Any, name: str, summary: str, description: str) -> argparse.ArgumentParser:
+    """A command that takes a model and the options of `to_trt`."""
+    parser = subparsers.add_parser(name, help=summary, description=description)
+    _add_model(parser)
+    _add_options(parser)
+    return parser
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("-i", "--input", action="append", default=[], metavar="SHAPE", help=_INPUT)
     parser.add_argument("--weights", metavar="FILE", help="a state dict, from torch.save or safetensors")
     parser.add_argument("--pretrained", action="store_true", help="download torchvision's or timm's weights")
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def _add_options(parser: argparse.ArgumentParser) -> None:
     """Each flag is stored under the name of the `to_trt` argument that it sets, and is None if not given."""
     add = parser.add_argument_group("conversion").add_argument
     add("--precision", help=f"{', '.join(PRECISIONS)} (default: that of the weights)")

@@ -28,6 +28,7 @@ from .weights import checksum, versions
 #: For one graph and one set of weights. Beyond this, the engine that was used longest ago goes.
 MAX_ENGINES = 16
 _FLAGS = ("simulate", "frozen")
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 #: Tracing changes state that the whole process shares.
 _converting = threading.RLock()
 
@@ -100,8 +101,7 @@ class Compiled:
                 "The model and its inputs are on the CPU. Move them with .cuda(), "
                 'or pass options={"simulate": True} to torch.compile.'
             )
-        message = "A part of the compiled model has only CPU tensors, and runs in PyTorch."
-        warn(message)
+        warn("A part of the compiled model has only CPU tensors, and runs in PyTorch.")
         return None
 
     def _find(self, args: Sequence[Any], weights: list[Any], inputs: list[Any]) -> TRTModule:
@@ -149,9 +149,6 @@ def _read_options(given: Mapping[str, Any], mode: Any) -> Options:
             "To keep a module in PyTorch, wrap it in torch.compiler.disable."
         )
     return options
-
-
-_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
 def _accepts(executor: Executor, inputs: list[Any]) -> bool:

@@ -23,7 +23,7 @@ try:
 except ImportError:
     raise InputError("Reading an ONNX file needs two packages: pip install onnx onnxruntime") from None
 
-from . import halves, parsing, reading
+from . import halves, parsing, reading, shapes
 from .reference import Evaluated
 
 #: The other options act on a graph of PyTorch operators.
@@ -40,14 +40,12 @@ def convert(path: str | os.PathLike[str], input_shape: Any, options: Options) ->
     reference = Evaluated(source) if options.verify else None
     given = inputs.bindings()
     outputs = tuple(
-        Binding(wire.name, wire.dtype, reading.output_shape(declared, wire.shape, inputs))
+        Binding(wire.name, wire.dtype, shapes.output_shape(declared, wire.shape, inputs))
         for wire, declared in zip(network.outputs, model.graph.output)
     )
     _check_ends(network, given, model)
     ends = [inputs.shapes(inputs.sizes(end)) for end in ("min", "opt", "max")]
     profile: Any = {name: [end[name] for end in ends] for name, spec in inputs.tensors.items() if spec.axes}
-    if options.weight_budget is not None:
-        builder.config.set_flag(builder.backend.trt.BuilderFlag.WEIGHT_STREAMING)
     try:
         engine = cached.build(builder, network, given, outputs, profile)
     except BuildError as error:
@@ -77,7 +75,7 @@ def verify(program: Program, path: str | os.PathLike[str], input_shape: Any, pre
     ours, theirs = [b.name for b in program.outputs], [value.name for value in source.model.graph.output]
     if ours != theirs:
         raise InputError(f"The engine's outputs are {ours}, but those of {source.path} are {theirs}.")
-    return _verify(program, Evaluated(source), reading.read_inputs(source, input_shape), precision)
+    return _verify(program, Evaluated(source), shapes.read_inputs(source, input_shape), precision)
 
 
 def _verify(program: Program, reference: Evaluated, inputs: Inputs, precision: str) -> Verification:
@@ -105,8 +103,8 @@ def _prepare(path: Any, input_shape: Any, options: Options) -> tuple[reading.Sou
     choose_targets(options, choose_backend(options))
     with progress.step("Reading"):
         source = reading.read(path)
-        inputs = reading.read_inputs(source, input_shape)
-        model = reading.at_shapes(source, inputs)
+        inputs = shapes.read_inputs(source, input_shape)
+        model = shapes.at_shapes(source, inputs)
         if options.precision not in ("auto", own := halves.coarsest(model)) and own != "fp32":
             raise InputError(
                 f"{source.path.name} is already in {own}, so precision={options.precision!r} cannot apply. "

@@ -14,10 +14,9 @@ import numpy as np
 
 from ..errors import DeviceError
 from ..program import Binding, Engine
+from .graphs import NON_BLOCKING
 from .pool import Pool
 from .session import Session, Shapes
-
-_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: do not wait for the default stream, where torch works
 
 _retaining = threading.RLock()  # The collector may close another engine while it is held.
 
@@ -158,7 +157,7 @@ class _Slot:
         with _on(driver, device):
             self._context = session.new_context()
             try:
-                self._stream = driver.Stream(_NON_BLOCKING)
+                self._stream = driver.Stream(NON_BLOCKING)
             except BaseException:
                 self._context.close()
                 raise
@@ -167,9 +166,8 @@ class _Slot:
         every_shape = shapes + self._context.reshape(shapes)
         addresses = [buffer.resize(shape) for buffer, shape in zip(self._inputs + self._outputs, every_shape)]
         for buffer, array in zip(self._inputs, arrays):
-            np.copyto(
-                buffer.array(), array, casting="unsafe"
-            )  # The model may take a dtype that TensorRT lacks.
+            # The model may take a dtype that TensorRT lacks.
+            np.copyto(buffer.array(), array, casting="unsafe")
             buffer.upload(self._stream)
         self._context.launch(addresses, self._stream.handle)
         for buffer in self._outputs:

@@ -9,7 +9,8 @@ from ctypes import c_ulonglong, c_void_p, pointer
 from ..errors import DeviceError
 from ..gpu import call
 
-_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: work on the default stream would otherwise break a capture
+#: CU_STREAM_NON_BLOCKING. Without it, work on the default stream would hold a stream up, or break a capture.
+NON_BLOCKING = 1
 _NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING
 _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: other threads may go on allocating
 
@@ -28,7 +29,7 @@ class GraphLauncher:
 
     def launch(self, enqueue: Callable[[int], bool], stream: int) -> bool:
         if not self._stream:
-            call("cuStreamCreate", pointer(self._stream), _NON_BLOCKING)
+            call("cuStreamCreate", pointer(self._stream), NON_BLOCKING)
             call("cuEventCreate", pointer(self._event), _NO_TIMING)
         # TensorRT's first launch after a change updates its state, which must not be replayed.
         if self._capture and self._warm and not self._graph:

@@ -11,7 +11,7 @@ from .. import _trt, gpu
 from ..errors import DeviceError, FormatError
 from ..program import Engine
 from .graphs import GraphLauncher
-from .kernels import KernelCache
+from .kernel_cache import KernelCache
 
 Shapes = tuple[tuple[int, ...], ...]
 

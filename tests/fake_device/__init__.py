@@ -14,8 +14,10 @@ import weakref
 from unittest import mock
 
 from converter import _trt, gpu, simulator
+from converter.builder import Builder
 from converter.program import Engine
-from converter.runtime import cuda_torch, kernels
+from converter.runtime import cuda_torch
+from converter.runtime.kernel_cache import VARIABLE
 from converter.runtime.pool import Pool
 from converter.saved import store
 
@@ -32,7 +34,8 @@ class FakeGpu(Device):
     def __init__(self):
         super().__init__()
         self.libcuda, self.pycuda, self.torch_cuda = LibCuda(self), Driver(self), TorchCuda(self)
-        self.networks = {}
+        #: By plan. Profiles are known only for what `Builder` built while the fake was in place.
+        self.networks, self.profiles = {}, {}
 
     @property
     def contexts(self):
@@ -70,20 +73,26 @@ class FakeGpu(Device):
 def installed(kernel_cache=""):
     """Put the fake in place. On leaving, raise if anything was done that a real GPU would not bear."""
     fake = FakeGpu()
-    make_engine = Engine.__init__
+    make_engine, build = Engine.__init__, Builder.build
 
     def remember(engine, *arguments, **keywords):
         make_engine(engine, *arguments, **keywords)
         if engine.network is not None:
             fake.networks.setdefault(engine.plan, engine.network)
 
+    def build_and_remember(builder, inputs, outputs, profile):
+        engine = build(builder, inputs, outputs, profile)
+        fake.profiles[engine.plan] = profile
+        return engine
+
     patches = [
         mock.patch.object(gpu, "_driver", lambda: fake.libcuda),
         mock.patch.object(Engine, "__init__", remember),
+        mock.patch.object(Builder, "build", build_and_remember),
         mock.patch.multiple(
             cuda_torch, cuda=fake.torch_cuda, _DEVICE_TYPE="cpu", _ALIGNMENT=trt_runtime.TORCH_ALIGNMENT
         ),
-        mock.patch.dict(os.environ, {kernels.VARIABLE: str(kernel_cache)}),
+        mock.patch.dict(os.environ, {VARIABLE: str(kernel_cache)}),
         _module("pycuda", types.ModuleType("pycuda")),
         _module("pycuda.driver", fake.pycuda),
         _closing_pools(),

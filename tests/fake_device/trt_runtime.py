@@ -32,7 +32,8 @@ class Runtime:
     def deserialize_cuda_engine(self, serialized_engine):
         if not self._fake.happens("deserialize"):
             return self._refuse("Serialization assertion failed", None)
-        return ICudaEngine(self, self._fake.network_of(bytes(serialized_engine)))
+        plan = bytes(serialized_engine)
+        return ICudaEngine(self, self._fake.network_of(plan), self._fake.profiles.get(plan, {}))
 
     def _refuse(self, message, result=False):
         if self.error_recorder is not None:
@@ -41,10 +42,10 @@ class Runtime:
 
 
 class ICudaEngine:
-    def __init__(self, runtime, network):
+    def __init__(self, runtime, network, profile):
         self._runtime, self._fake, self._trt, self._network = runtime, runtime._fake, runtime._trt, network
         self._wires = {wire.name: wire for wire in network.inputs + network.outputs}
-        self._index = self._fake.current
+        self._profile, self._index = profile, self._fake.current
         self._contexts = weakref.WeakSet()
         self._inferred = {}
         self.num_io_tensors = len(self._wires)
@@ -172,6 +173,8 @@ class IExecutionContext:
             declared = self._engine._wires[name].shape if name in self._shapes else None
             fits = declared is not None and len(shape) == len(declared)
             fits = fits and all(size >= 0 and fixed in (-1, size) for size, fixed in zip(shape, declared))
+            smallest, _, largest = self._engine._profile.get(name, [shape] * 3)
+            fits = fits and all(low <= size <= high for low, size, high in zip(smallest, shape, largest))
             if not fits or not self._fake.happens("set_input_shape"):
                 return self._engine._runtime._refuse(
                     "Set dimension does not satisfy any optimization profiles"

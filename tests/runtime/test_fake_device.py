@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from converter import _trt
+from converter import Input, _trt, to_trt
 from tests.fake_device import Fault, pycuda_driver, torch_cuda, trt_runtime
 
 from . import programs
@@ -133,6 +133,14 @@ def test_a_buffer_that_is_too_small(raw):
     raw.context.set_input_shape("x", (2, 4))
     with pytest.raises(Fault, match="out of bounds"):
         raw.queue()
+
+
+def test_a_shape_outside_the_profile(fake_gpu):
+    (engine,) = to_trt(torch.nn.ReLU().eval(), Input(min=(2,), max=(4,))).engines
+    trt = _trt.backend("rtx").trt
+    context = trt.Runtime(trt.Logger()).deserialize_cuda_engine(engine.plan).create_execution_context()
+    accepted = [size for size in range(6) if context.set_input_shape(engine.inputs[0].name, (size,))]
+    assert accepted == [2, 3, 4]
 
 
 def test_a_context_on_two_streams(raw):

@@ -9,7 +9,8 @@ from converter import runtime
 from converter.errors import ConversionWarning, DeviceError, InputError
 from converter.gpu import Gpu
 from converter.program import Binding, Program, TorchPiece
-from converter.runtime import kernels, session
+from converter.runtime import session
+from converter.runtime.kernel_cache import VARIABLE
 from converter.saved import store
 
 from . import programs
@@ -176,7 +177,7 @@ class TestKernelCache:
     @pytest.fixture
     def start(self, fake_gpu, tmp_path, monkeypatch):
         """Loads the model and runs some batches. Gives the model, and how many kernels that compiled."""
-        monkeypatch.setenv(kernels.VARIABLE, str(tmp_path / "kernels"))
+        monkeypatch.setenv(VARIABLE, str(tmp_path / "kernels"))
         saved = programs.save(programs.double(), tmp_path / "saved")
 
         def start(*batches):
@@ -204,9 +205,9 @@ class TestKernelCache:
 
     def test_a_folder_that_cannot_be_written_only_warns(self, start, tmp_path):
         (tmp_path / "kernels").touch()
-        with pytest.warns(ConversionWarning, match=kernels.VARIABLE):
+        with pytest.warns(ConversionWarning, match=VARIABLE):
             start(1)
 
     def test_it_can_be_turned_off(self, start, monkeypatch):
-        monkeypatch.setenv(kernels.VARIABLE, "")
+        monkeypatch.setenv(VARIABLE, "")
         assert (start(1)[1], start(1)[1]) == (1, 1)
