@@ -29,6 +29,7 @@ from .graph import val
 from .inputs import Inputs
 from .module.execution import Executor
 from .passes import rows
+from .passes.complex import without_complex
 from .passes.fold import fold
 from .passes.precision import summary
 from .program import Binding, Program
@@ -94,7 +95,8 @@ def _capture(model: nn.Module, input_shape: Any, options: Options) -> Capture:
 
 def prepare(captured: Capture, options: Options) -> fx.GraphModule:
     """The graph as it is to be lowered."""
-    return precision.apply(fold(captured.graph), captured, precision.resolve(options, captured.model))
+    graph = fold(without_complex(captured.graph))
+    return precision.apply(graph, captured, precision.resolve(options, captured.model))
 
 
 def check(model: nn.Module, input_shape: Any, options: Options) -> Support:

@@ -146,3 +146,29 @@ def test_nested_branches_that_make_no_difference_leave_no_guard():
         return x + x if x.shape[0] == 1 and x.shape[1] == 2 else x * 2
 
     assert converts(fn, torch.randn(1, 2), shapes=Input(min=(1, 1), max=(4, 9))).report.guards == ()
+
+
+class UpAgain(nn.Module):
+    def __init__(self, stride):
+        super().__init__()
+        self.down, self.up = nn.Conv2d(2, 3, 3, stride, 1), nn.ConvTranspose2d(3, 2, 3, stride, 1)
+
+    def forward(self, x):
+        return self.up(self.down(x), output_size=x.shape) + x
+
+
+@pytest.mark.parametrize(
+    "model",
+    [UpAgain(2), UpAgain(3), Fn(lambda x: F.max_pool2d(x, (x.size(2), 1)))],
+    ids=["output_size", "output_size by 3", "a pool over one whole axis"],
+)
+def test_sizes_as_arguments_of_layers(model):
+    m = to_trt(model.eval(), Input(min=(1, 2, 6, 6), max=(1, 2, 16, 16)), verify=False)
+    for size in ((6, 7), (9, 14), (11, 16)):
+        assert_matches(m, model, torch.randn(1, 2, *size))
+
+
+def test_a_packed_sequence_is_refused_with_a_cure():
+    model = Fn(lambda x: nn.utils.rnn.pack_padded_sequence(x, [3, 2]).data).eval()
+    with pytest.raises(ConversionError, match="Run the layer on the padded batch"):
+        to_trt(model, (3, 2, 4))

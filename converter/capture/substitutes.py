@@ -33,6 +33,11 @@ def _dynamic(*sizes: Any) -> bool:
     return any(isinstance(size, torch.SymInt) for size in sizes)
 
 
+def _per_axis(value: Any, rank: int) -> list[Any]:
+    values = list(value) if isinstance(value, (list, tuple)) else [value]
+    return values * rank if len(values) == 1 else values
+
+
 @contextlib.contextmanager
 def without_checks() -> Iterator[None]:
     """Distributions read their arguments' values, only to raise an error on bad ones."""
@@ -119,12 +124,8 @@ def _pool_whole_axes(
     *rest: Any,
     **options: Any,
 ) -> Any:
-    """`avg_pool2d(x, x.shape[2:])` and the like, as adaptive pooling."""
-
-    def per_axis(value: Any) -> list[Any]:
-        values = list(value) if isinstance(value, (list, tuple)) else [value]
-        return values * rank if len(values) == 1 else values
-
+    """`avg_pool2d(x, x.shape[2:])` and the like, as reductions."""
+    per_axis = functools.partial(_per_axis, rank=rank)
     kernel, counts = per_axis(kernel_size), []
     if not _dynamic(*kernel) or rest or any(per_axis(padding)) or options.get("divisor_override"):
         return NotImplemented
@@ -135,7 +136,10 @@ def _pool_whole_axes(
         if not whole and not (surely(k == 1) and surely(step == 1)):
             return NotImplemented
         counts.append(1 if whole else size)
-    return getattr(F, f"adaptive_{kind}_pool{rank}d")(input, counts)
+    if kind == "avg":
+        return getattr(F, f"adaptive_avg_pool{rank}d")(input, counts)
+    axes = [axis for axis, count in enumerate(counts, -rank) if surely(count == 1)]
+    return input.amax(axes, keepdim=True)
 
 
 for _kind in ("avg", "max"):
@@ -177,3 +181,38 @@ def _affine_grid(theta: torch.Tensor, size: Any, align_corners: bool | None = No
     grid = torch.meshgrid(*axes, indexing="ij")
     points = torch.stack([*reversed(grid), torch.ones_like(grid[0])], -1).to(theta.dtype)
     return (points.flatten(0, -2) @ theta.mT).unflatten(1, size[2:])
+
+
+def _transposed_to_size(
+    convolve: Any,
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Any:
+    """With `output_size=`, the output padding depends on a size. Take the most there can be, and cut."""
+    if not isinstance(output_padding, (list, tuple)) or not _dynamic(*output_padding):
+        return NotImplemented
+    most = [step - 1 for step in _per_axis(stride, len(output_padding))]
+    y = convolve(input, weight, bias, stride, padding, most, groups, dilation)
+    for axis, (given, wanted) in enumerate(zip(most, output_padding), -len(most)):
+        torch._check(wanted >= 0)
+        torch._check(wanted <= given)
+        y = y.narrow(axis, 0, y.shape[axis] - given + wanted)
+    return y
+
+
+for _convolve in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d):
+    SUBSTITUTES[_convolve] = functools.partial(_transposed_to_size, _convolve)
+
+
+@_instead_of(torch._pack_padded_sequence)
+def _pack(*args: Any) -> None:
+    raise NotImplementedError(
+        "The layout of a packed sequence depends on its lengths. Run the layer on the padded batch, and "
+        "gather each row's last step; or convert for one sequence at a time, with a dynamic length."
+    )
