@@ -12,6 +12,7 @@ import types
 import numpy as np
 import pytest
 import torch
+import torchvision
 from torch import fx, nn
 from torch.distributions import Categorical, Normal
 
@@ -421,3 +422,7 @@ def test_distributions():
     converts(fn, torch.randn(3, 4))
     with pytest.raises(ValueError, match="scale"):
         Normal(0.0, -1.0)
+
+
+def test_torchvision_transforms_check_their_constants_while_tracing():
+    converts(torchvision.models.ResNet18_Weights.DEFAULT.transforms(), torch.rand(1, 3, 250, 240))

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from timm.layers import Conv2dSame
 from torch import nn
 
 from converter import ConversionError, ConversionWarning, Input, load, to_trt, trace
@@ -172,3 +173,20 @@ def test_a_packed_sequence_is_refused_with_a_cure():
     model = Fn(lambda x: nn.utils.rnn.pack_padded_sequence(x, [3, 2]).data).eval()
     with pytest.raises(ConversionError, match="Run the layer on the padded batch"):
         to_trt(model, (3, 2, 4))
+
+
+def same_padded(kernel, stride):
+    model = nn.Sequential(*(Conv2dSame(2, 2, kernel, stride) for _ in range(4))).eval()
+    m = to_trt(model, Input(min=(1, 2, 100, 8), max=(1, 2, 400, 8)), verify=False)
+    for height in (100, 101, 255, 400):
+        assert_matches(m, model, torch.randn(1, 2, height, 8))
+    return m
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (5, 2), (1, 2)])
+def test_same_padding_as_in_tensorflow_keeps_sizes_short(kernel, stride):
+    assert len(same_padded(kernel, stride).report.outputs[0]) < 200
+
+
+def test_same_padding_with_a_kernel_shorter_than_its_stride():
+    same_padded(2, 3)

@@ -42,6 +42,7 @@ from .stand_ins import ORIGINALS
 from .state import check_stateless, noting_draws, restoring, untouched
 from .substitutes import without_checks
 from .watch import Retrace, Watch
+from .widened import widened
 
 _PREFIX = "model."
 #: Tracing changes settings of the whole process.
@@ -269,11 +270,14 @@ def _attribute_name(name: str, module: fx.GraphModule) -> str:
 
 def _normalize(module: fx.GraphModule, within: fx.Node | None = None) -> tuple[fx.GraphModule, list[int]]:
     _inline_modes(module.graph)
+    wide = widened(module.graph)
     for node in module.graph.nodes:
         place = origin(node) if "origin" in node.meta or within is None else origin(within)
         if not place.module and (stack := node.meta.get("nn_module_stack")) and within is None:
             place = dataclasses.replace(place, module=f"{[*stack.values()][-1][0]}".partition(_PREFIX)[2])
         node.meta = {"origin": place, **({"val": node.meta["val"]} if "val" in node.meta else {})}
+        if node in wide:
+            node.meta["widened"] = True
         if node.target in ORIGINALS:
             node.target = ORIGINALS[node.target]
     for node in module.graph.find_nodes(op="get_attr"):

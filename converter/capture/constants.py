@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,11 @@ class Constants:
         for node in reversed(nodes):
             if node in needed:
                 needed.update(node.all_input_nodes)
+        for node in needed:
+            if node.op == "get_attr":  # a plain attribute, or a literal such as torch.tensor([1, 2])
+                found = operator.attrgetter(node.target)(get_proxy_mode().tracer.root)
+                if type(found) is torch.Tensor:
+                    values[node] = found
         written = {
             storage(target)
             for node in nodes

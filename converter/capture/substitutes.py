@@ -17,6 +17,7 @@ from torch.nn.modules import transformer
 
 from ..extensions import trace_as
 from ..graph import surely
+from .padding import pad
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 
@@ -54,6 +55,8 @@ def _told_causal(mask: torch.Tensor | None, is_causal: bool | None, size: int | 
     """`nn.Transformer` reads a mask to see if it can take a shortcut. Applying it gives the same."""
     return is_causal is True
 
+
+_instead_of(F.pad)(pad)
 
 _DATA: Any = torch.Tensor.data
 _instead_of(_DATA.__get__)(lambda x: x.detach())

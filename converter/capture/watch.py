@@ -27,6 +27,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 #: Where operators are wrapped or stood in for. The line of interest is the one that called them.
 _WRAPPERS = re.compile(r"[\\/](torchvision[\\/]ops|(trt_)?plugins[\\/]vision)[\\/]|contextlib")
 _CAPTURE = os.path.dirname(__file__) + os.sep
+#: Only the source tells `to(torch.float32)` from `to(x.dtype)`, and only in a line with one such call.
+_TO_FP32 = re.compile(r"((?!\.to\().)*\.to\((dtype=)?torch\.float(32)?\)((?!\.to\().)*")
 
 
 def user_line(frames: Iterable[tuple[str, int]]) -> Origin:
@@ -70,6 +72,8 @@ class Watch(TorchFunctionMode):
                 if "origin" in node.meta:
                     break
                 node.meta["origin"] = place
+                if func is torch.Tensor.float or (func is torch.Tensor.to and _TO_FP32.fullmatch(place.code)):
+                    node.meta["widens"] = True
         return result
 
 

@@ -8,6 +8,7 @@ from converter.passes import evaluate
 from converter.precision import probe
 from tests.cases.case import Fn
 from tests.precision.models import SHAPE, Loud, Net, dtypes, off_by
+from tests.support import assert_matches
 
 
 class After(nn.Module):
@@ -198,3 +199,34 @@ def test_control_flow_keeps_its_own_dtype():
 def test_bad_options(options, message):
     with pytest.raises(InputError, match=message):
         to_trt(Net(), SHAPE, **options)
+
+
+class LinearAttention(nn.Module):
+    def __init__(self, widen):
+        super().__init__()
+        self.widen, self.before, self.after = widen, nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        y = self.before(x)
+        wide = self.widen(y).relu()
+        scores = wide @ wide.mT
+        mixed = scores @ wide / (scores.sum(-1, keepdim=True) + 1)
+        return self.after(mixed.to(y.dtype)) + y
+
+
+def by_name(y):
+    return y.to(torch.float32)
+
+
+@pytest.mark.parametrize("widen", [torch.Tensor.float, by_name])
+def test_what_the_model_casts_to_fp32_stays_there(widen):
+    model = LinearAttention(widen).eval()
+    m = to_trt(model, (16, 8), precision="fp16")
+    assert {kept.operator for kept in m.report.kept} >= {"aten.matmul", "aten.div"}
+    assert not {kept.module for kept in m.report.kept} & {"before", "after"}
+    assert_matches(m, model, torch.randn(16, 8) * 100, tolerance=5e-3)
+
+
+def test_a_cast_to_the_dtype_of_a_tensor_asks_for_nothing():
+    m = to_trt(LinearAttention(lambda y: y.to(y.dtype)).eval(), (16, 8), precision="fp16")
+    assert m.report.matrix_flops == {"fp16": 1}

@@ -10,7 +10,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from ...graph import attribute, emit, fake_mode, faking, is_constant, origin, val
-from ..evaluate import floats, needs_own_dtype
+from ..evaluate import HALVES, floats, needs_own_dtype
 from ..work import contraction
 from .families import is_matrix
 from .kinds import by_kind
@@ -30,7 +30,7 @@ _FP16 = torch.finfo(torch.float16)
 def assign(graph: fx.Graph, dtype: torch.dtype | None, pins: Pins, ranges: Ranges, half_model: bool) -> None:
     """Compute in `dtype` wherever that is safe. With None, only pinned nodes leave their own dtype.
 
-    What a `half_model` computes in fp32, it does so on purpose.
+    What a `half_model` computes in fp32, it does so on purpose, as does any model after `.float()`.
     """
     kept: dict[fx.Node, str] = {}
     if dtype is torch.float16:
@@ -50,7 +50,7 @@ def assign(graph: fx.Graph, dtype: torch.dtype | None, pins: Pins, ranges: Range
         chosen, reason = pins(origin(node).module), PINNED
         if chosen is None:
             reason = kept.get(node, "")
-            if half_model and dtype is not torch.float32 and _is_fp32(node):
+            if dtype in HALVES and (node.meta.get("widened") or (half_model and _is_fp32(node))):
                 reason = reason or "fp32 in the model"
             chosen = torch.float32 if reason else dtype
         if node.target is operator.getitem:
