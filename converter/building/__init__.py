@@ -39,8 +39,6 @@ def lower_piece(piece: Piece, options: Options, guards: Guards) -> tuple[Builder
     builder = Builder(options)
     if piece.serial:
         builder.config.max_aux_streams = 0
-    if options.weight_budget is not None:
-        builder.config.set_flag(builder.backend.trt.BuilderFlag.WEIGHT_STREAMING)
     net = Network(builder, fake_mode(piece.graph.graph))
     return builder, lower(piece.graph, net, piece.inputs, piece.outputs, guards)
 

@@ -106,6 +106,9 @@ def _apply(rule: registry.Rule, op: Any, args: tuple[Any, ...], kwargs: dict[str
         _OVERRIDING.reset(token)
     net = current()
     result = pytree.tree_map_only(net.trt.ITensor, net.wrap, result)
+    for leaf in pytree.tree_leaves(result):
+        if isinstance(leaf, Tensor) and leaf.value is None:
+            _ = leaf.trt  # merged into the next operator's layer, a mistake would be blamed on that one
     return pytree.tree_map_only(torch.Tensor, net.constant, result)
 
 

@@ -16,6 +16,7 @@ from ..errors import Unsupported
 from ..graph import Size
 from ..spec import MAX_RANK
 from ..text import dtype_name
+from .fusion import Fusion
 from .sizes import Sizes
 from .tensor import BYTES, Tensor
 
@@ -27,6 +28,12 @@ _MOVES = ("shuffle", "slice", "concatenation", "gather", "scatter", "select")
 def _byte_type(value: Any) -> torch.dtype | None:
     value = value[0] if isinstance(value, list) and value else value
     return value.dtype if isinstance(value, Tensor) and value.dtype in BYTES else None
+
+
+def _as_int32(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_int32(item) for item in value]
+    return value.to(torch.int32) if _byte_type(value) else value
 
 
 def current() -> Network:
@@ -44,6 +51,7 @@ class Network:
         self.traces: dict[Any, Any] = {}
         #: Layers that move 8-bit integers as int32, and the type that their output stands for.
         self._widened: dict[int, tuple[Any, torch.dtype]] = {}
+        self._fusion = Fusion()
         self._numbers: dict[Any, Tensor] = {}
         self._dtypes = {
             getattr(self.trt.DataType, theirs): getattr(torch, ours) for ours, theirs in DTYPES.items()
@@ -62,21 +70,21 @@ class Network:
         if not self.backend.has_layer(kind):
             raise Unsupported(f"TensorRT {self.backend.version} has no {kind} layer")
         byte = next(filter(None, map(_byte_type, args)), None) if kind in _MOVES else None
-        made = getattr(self.raw, f"add_{kind}")(*(self._plain(a, widen=bool(byte)) for a in args))
+        args = self._fusion.limit(kind, _as_int32(list(args)) if byte else args)
+        made = getattr(self.raw, f"add_{kind}")(*map(self._plain, args))
         if made is None:
             self.check()
             raise Unsupported(f"TensorRT refused a {kind} layer")
+        self._fusion.note(kind, args, made)
         for name, value in attributes.items():
             setattr(made, name, self._plain(value))
         if byte:
             self._widened[id(made)] = made, byte
         return made
 
-    def _plain(self, value: Any, widen: bool = False) -> Any:
+    def _plain(self, value: Any) -> Any:
         if isinstance(value, list):
-            return [self._plain(item, widen) for item in value]
-        if widen and _byte_type(value):
-            value = value.to(torch.int32)
+            return [self._plain(item) for item in value]
         if isinstance(value, torch.dtype):
             return self.dtype(value)
         return value.trt if isinstance(value, Tensor) else value
@@ -88,9 +96,13 @@ class Network:
 
     def wrap(self, raw: Any, shape: Sequence[Size] | None = None) -> Tensor:
         """An `ITensor` as a `Tensor`."""
-        if shape is not None and len(shape) > MAX_RANK:
-            raise Unsupported(f"it needs a tensor of {len(shape)} axes, and TensorRT allows {MAX_RANK}")
+        self.check_rank(shape or ())
         return Tensor(self, self._dtypes[raw.dtype], shape, raw=raw)
+
+    @staticmethod
+    def check_rank(shape: Sequence[Size]) -> None:
+        if len(shape) > MAX_RANK:
+            raise Unsupported(f"it needs a tensor of {len(shape)} axes, and TensorRT allows {MAX_RANK}")
 
     def input(self, name: str, dtype: torch.dtype, shape: Sequence[Size]) -> Tensor:
         dims = [size if isinstance(size, int) else -1 for size in Sizes.simplify(shape)]

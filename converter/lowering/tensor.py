@@ -11,6 +11,7 @@ import torch
 
 from ..errors import Unsupported
 from ..graph import Size, surely
+from .shuffle import Shuffle, long_axes, same_shape
 
 if TYPE_CHECKING:
     from .network import Network
@@ -57,6 +58,8 @@ class Tensor:
         #: The same before any cast between float types, for rules that compute with it.
         self.unrounded: Any = value
         self._raw = raw
+        #: What makes this tensor, if that is a layer which joins the network only when first needed.
+        self._shuffle: Shuffle | None = None
         self._shape = None if shape is None else net.sizes.simplify(shape)
         self._casts: dict[torch.dtype, Tensor] = {}
 
@@ -65,6 +68,8 @@ class Tensor:
         """TensorRT's `ITensor`."""
         if self._raw is None and self.dtype in BYTES:
             self._raw = self.net.layer("cast", self.to(torch.int32), self.dtype).get_output(0)
+        elif self._raw is None and self._shuffle is not None:
+            self._raw = self._shuffle.add()
         elif self._raw is None:
             self._raw = self.net.layer("constant", self.shape, self.net.weights(self)).get_output(0)
         return self._raw
@@ -157,9 +162,13 @@ class Tensor:
             return self
         if self.value is not None and self.net.sizes.fixed(sizes):
             return self.net.constant(self.value.reshape(self.net.sizes.simplify(sizes)))
-        layer = self.net.layer("shuffle", self, zero_is_placeholder=False)
-        self.net.sizes.assign(layer, "reshape_dims", 1, sizes)
-        return self.net.output(layer, sizes)
+        if self.dtype in BYTES:
+            return self.to(torch.int32).reshape(sizes).as_bytes(self.dtype)
+        shape = self.net.sizes.simplify(sizes)
+        shuffle = self._pending().reshaped(shape) or Shuffle(self, sizes=shape)
+        if shuffle.sizes is not None and not self.net.sizes.fixed(shuffle.sizes):
+            self.net.sizes.vector(shuffle.sizes)  # if that is refused, the fault lies with this operator
+        return self._shuffled(shuffle, shape)
 
     def permute(self, *dims: Any) -> Tensor:
         order = [self.axis(d) for d in (dims[0] if dims and isinstance(dims[0], (tuple, list)) else dims)]
@@ -167,8 +176,23 @@ class Tensor:
             return self
         if self.value is not None and self._raw is None:
             return self.net.constant(self.value.permute(order))
-        layer = self.net.layer("shuffle", self, first_transpose=order)
-        return self.net.output(layer, [self.shape[axis] for axis in order])
+        if self.dtype in BYTES:
+            return self.to(torch.int32).permute(order).as_bytes(self.dtype)
+        shape, long = [self.shape[axis] for axis in order], long_axes(self.shape)
+        if self.value is None and self.net.sizes.fixed(shape) and [a for a in order if a in long] == long:
+            return self.reshape(shape)
+        return self._shuffled(self._pending().permuted(order), shape)
+
+    def _pending(self) -> Shuffle:
+        return self._shuffle if self._shuffle is not None and self._raw is None else Shuffle(self)
+
+    def _shuffled(self, shuffle: Shuffle, shape: Sequence[Size]) -> Tensor:
+        if shuffle.does_nothing:
+            return shuffle.source
+        self.net.check_rank(shape)
+        made = Tensor(self.net, self.dtype, shape)
+        made._shuffle = shuffle
+        return made
 
     def transpose(self, a: int, b: int) -> Tensor:
         swap = {self.axis(a): self.axis(b), self.axis(b): self.axis(a)}
@@ -277,8 +301,3 @@ class Tensor:
 
 class WrongResult(Exception):
     """A rule gave a result whose shape or dtype is not the operator's."""
-
-
-def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
-    """Whether two shapes are equal on every call."""
-    return len(a) == len(b) and all(surely(x == y) for x, y in zip(a, b))

@@ -9,20 +9,44 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from ..graph import arguments, attribute, copy_module, emit_constant, finish, is_constant, on_copies, val
+from ..graph import (
+    arguments,
+    attribute,
+    copy_module,
+    emit,
+    emit_constant,
+    finish,
+    is_constant,
+    on_copies,
+    val,
+)
 
 aten = torch.ops.aten
 
 #: A result this much larger than what it is made from is cheaper to compute than to store.
 MAX_GROWTH = 2**16
 
+#: Operators that read only the shape and dtype of a tensor. What they fill with, unless they are told.
+_FILLS = {
+    **dict.fromkeys((aten.new_zeros.default, aten.zeros_like.default), 0),
+    **dict.fromkeys((aten.new_empty.default, aten.empty_like.default), 0),
+    **dict.fromkeys((aten.new_ones.default, aten.ones_like.default), 1),
+    **dict.fromkeys((aten.new_full.default, aten.full_like.default), None),
+}
+_SHAPED_AS = {aten.expand_as.default: aten.expand.default, aten.reshape_as.default: aten.reshape.default}
+
 
 def fold(module: fx.GraphModule) -> fx.GraphModule:
     """Fold constant expressions, then batch norms into the layers before them."""
     module = copy_module(module)
+    for node in module.graph.nodes:
+        if node.target in _FILLS or node.target in _SHAPED_AS:
+            _spell_out_shape(node)
     _fold_constants(module.graph)
     for node in module.graph.find_nodes(op="call_function", target=aten.batch_norm.default):
         _fold_batch_norm(node)
+    for node in module.graph.find_nodes(op="get_attr"):
+        _even_out_tied_table(node)
     return finish(module)
 
 
@@ -37,6 +61,18 @@ def foldable(op: Any) -> bool:
         and torch.Tag.nondeterministic_seeded not in op.tags
         and "fake_quantize" not in op.__name__  # it becomes a dequantize layer with the same scale
     )
+
+
+def _spell_out_shape(node: fx.Node) -> None:
+    """Spell out a fixed shape that is taken from another tensor, so that the result can be a constant."""
+    shape = list(val(node).shape)
+    if not all(isinstance(size, int) for size in shape):
+        return
+    if node.target in _SHAPED_AS:
+        node.target, node.args, node.kwargs = _SHAPED_AS[node.target], (node.args[0], shape), {}
+    else:
+        value = arguments(node).get("fill_value", _FILLS[node.target])
+        node.target, node.args, node.kwargs = aten.full.default, (shape, value), {"dtype": val(node).dtype}
 
 
 def _elements(value: Any) -> Any:
@@ -129,3 +165,29 @@ def _fold_batch_norm(node: fx.Node) -> None:
     layer.args, layer.kwargs = tuple(own.values()), {}
     node.replace_all_uses_with(layer)
     node.graph.erase_node(node)
+
+
+def _even_out_tied_table(table: fx.Node) -> None:
+    """Add a row to an embedding with an odd number of them, if it is also the weight of a linear layer.
+
+    The builder would add one itself, but to a second copy.
+    """
+    lookups = [user for user in table.users if user.target is aten.embedding.default]
+    heads = [user for user in table.users if user.target is aten.linear.default and user.args[0] is not table]
+    biases = [arguments(head)["bias"] for head in heads]
+    if not lookups or not heads or len(lookups) + len(heads) < len(table.users):
+        return
+    graph, rows = table.graph, val(table).shape[0]
+    if rows % 2 == 0 or not all(b is None or (is_constant(b) and val(b).shape == (rows,)) for b in biases):
+        return
+
+    def longer(stored: fx.Node) -> fx.Node:
+        tensor = attribute(stored).detach()
+        with graph.inserting_before(stored):  # a repeated row leaves the range of the results as it is
+            return emit_constant(graph, f"padded_{stored.target}", torch.cat([tensor, tensor[-1:]]))
+
+    table.replace_all_uses_with(weight := longer(table))
+    for head, bias in zip(heads, biases):
+        with graph.inserting_before(head):
+            scores = emit(graph, head, aten.linear.default, head.args[0], weight, bias and longer(bias))
+            head.replace_all_uses_with(emit(graph, head, aten.slice.Tensor, scores, -1, 0, rows))

@@ -91,8 +91,9 @@ def test_dynamic_sizes(options):
 
 
 @pytest.mark.parametrize("options", [{}, HALF])
-def test_tied_weights_are_stored_once(options):
-    model = nn.Sequential(nn.Embedding(2000, 64), nn.Linear(64, 2000, bias=False))
+@pytest.mark.parametrize(("words", "bias"), [(2000, False), (2001, False), (2001, True)])
+def test_tied_weights_are_stored_once(words, bias, options):
+    model = nn.Sequential(nn.Embedding(words, 64), nn.Linear(64, words, bias=bias))
     model[1].weight = model[0].weight
-    m = converts(model, torch.arange(6).reshape(2, 3), **options)
-    assert m.report.weight_bytes < 1.1 * 2000 * 64 * (2 if options else 4)
+    m = converts(model, torch.tensor([[0, 1, 2], [3, words - 2, words - 1]]), **options)
+    assert m.report.weight_bytes < 1.1 * words * 64 * (2 if options else 4)

@@ -34,7 +34,7 @@ def attention(
         raise Unsupported("its dropout is random; pass dropout_p=0 when the model is not training")
     scale = _default_scale(q) if scale is None else scale
     if not is_number(scale) or scale != 1:
-        q = (q.unsqueeze(0) * scale).reshape(q.shape)  # see `_just_scaled`
+        q = (q.with_rank(max(q.ndim, 5)) * scale).reshape(q.shape)  # see `_just_scaled`
     if mask is not None:
         mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
         if causal:
@@ -87,7 +87,7 @@ def _fuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
         and heads[1] == heads[2]
         and heads[0] % heads[1] == 0
         and widths[0] == widths[2]
-        and not (_just_scaled(q) or _just_scaled(k))
+        and not any(_just_scaled(x.reshape(_four_axes(x.shape))) for x in (q, k))
         and not _maybe_widened(q)
     )
 

@@ -14,7 +14,8 @@ from ..dispatch import run_graph
 from ..layers import align, where
 from ..network import current
 from ..registry import rule
-from ..tensor import Tensor, same_shape
+from ..shuffle import same_shape
+from ..tensor import Tensor
 
 _IN_BRANCH = contextvars.ContextVar("in_branch", default=False)
 

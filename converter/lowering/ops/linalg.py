@@ -14,7 +14,8 @@ import torch
 from ...errors import Unsupported
 from ..layers import broadcast_shape, concat, full, iota, reduce, take, unary, where
 from ..registry import rule
-from ..tensor import Scalar, Tensor, same_shape
+from ..shuffle import same_shape
+from ..tensor import Scalar, Tensor
 from .reductions import position, vector_norm
 from .unary import sign
 

@@ -16,7 +16,8 @@ from ..layers import full, iota, reduce, take, where
 from ..network import current
 from ..numerics import isnan
 from ..registry import rule
-from ..tensor import Tensor, same_shape
+from ..shuffle import same_shape
+from ..tensor import Tensor
 from .reductions import amax
 from .spatial import padded, per_axis, table, weighted_sum
 

@@ -14,7 +14,8 @@ from ...graph import Size, largest, surely
 from ..dispatch import Inexact
 from ..layers import full, take
 from ..registry import rule
-from ..tensor import Tensor, same_shape
+from ..shuffle import same_shape
+from ..tensor import Tensor
 from .spatial import table, weighted_sum
 
 aten = torch.ops.aten
