@@ -190,3 +190,17 @@ def test_same_padding_as_in_tensorflow_keeps_sizes_short(kernel, stride):
 
 def test_same_padding_with_a_kernel_shorter_than_its_stride():
     same_padded(2, 3)
+
+
+def test_a_size_left_to_view_may_be_a_quotient_of_dynamic_ones():
+    model = Fn(lambda x: (x.flatten(0, 1) @ x.flatten(0, 1).mT).view(x.shape[0], 4, x.shape[2], -1)).eval()
+    m = to_trt(model, Input(min=(1, 4, 1, 8), max=(4, 4, 48, 8)))
+    assert_matches(m, model, torch.randn(3, 4, 5, 8))
+
+
+@pytest.mark.parametrize("scale", [0.5, 0.75, 1.5])
+def test_round_takes_half_a_size_to_the_even_side(scale):
+    model = Fn(lambda x: x[:1].repeat(round(x.shape[0] * scale), 1)).eval()
+    m = to_trt(model, Input(min=(4, 2), max=(40, 2)))
+    for rows in range(4, 13):
+        assert_matches(m, model, torch.randn(rows, 2))

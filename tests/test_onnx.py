@@ -285,3 +285,13 @@ def test_a_rewritten_graph_exports_to_onnx(net, tmp_path, rewrite, dynamic):
     kinds = [node.op_type for node in onnx.load(path).graph.node]
     assert kinds.count("Conv") == 2 + (rewrite == "split_conv")
     assert ("Tanh" in kinds) == (rewrite == "replace_op")
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_resizing_a_large_image_is_no_false_alarm(written, mode):
+    path = written(
+        "(float[1,1,540,1920] x) => (float[1,1,667,1500] y)",
+        f'y = Resize<mode="{mode}">(x, , , sizes)',
+        "int64[4] sizes = {1, 1, 667, 1500}",
+    )
+    assert to_trt(path).report.verification.error < 1e-3

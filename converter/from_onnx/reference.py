@@ -127,6 +127,16 @@ def _shaken(model: onnx.ModelProto, rounding: Rounding) -> onnx.ModelProto:
         noise = add("Mul", add("RandomUniformLike", x, low=-reach, high=reach, seed=seed), inexact)
         return add("Cast", add("Mul", x, add("Add", noise, one)), to=types[name])
 
+    def misplaced(node: onnx.NodeProto) -> None:
+        """Where a pixel lies is worked out in fp32, so the error grows with the size of the image."""
+        result, node.output[0] = node.output[0], f"resized {len(nodes)}"
+        x = add("Cast", node.output[0], to=TensorProto.FLOAT)
+        size = add("ReduceMax", add("Cast", add("Shape", node.input[0]), to=TensorProto.FLOAT), keepdims=0)
+        step = add("Mul", size, add("ReduceMax", add("Abs", x), keepdims=0))
+        noise = add("RandomUniformLike", x, low=-(2.0**-24), high=2.0**-24, seed=float(len(nodes)))
+        moved = add("Add", x, add("Mul", noise, step))
+        nodes.append(helper.make_node("Cast", [moved], [result], to=types[result]))
+
     zero = add("Sub", splitter, splitter)
     one = add("Div", splitter, splitter)
     for node in map(graphs.copied, graph.node):
@@ -135,5 +145,11 @@ def _shaken(model: onnx.ModelProto, rounding: Rounding) -> onnx.ModelProto:
             if wanted and types.get(name) in _FLOATS and node.op_type not in graphs.MEASURES:
                 node.input[index] = shaken(name)
         nodes.append(node)
+        if _interpolates(node) and types.get(node.output[0]) in _FLOATS:
+            misplaced(node)
     graphs.set_nodes(graph, nodes)
     return model
+
+
+def _interpolates(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Resize" and any(a.name == "mode" and a.s != b"nearest" for a in node.attribute)

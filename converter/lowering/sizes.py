@@ -34,7 +34,7 @@ _ELEMENTWISE = {
     "StrictGreaterThan": "GREATER",
 }
 _NEGATED = {"Unequality": "EQUAL", "LessThan": "GREATER", "GreaterThan": "LESS"}
-_ROUNDINGS = ("FloorToInt", "floor", "TruncToInt", "CeilToInt", "ceiling")
+_ROUNDINGS = ("FloorToInt", "floor", "TruncToInt", "CeilToInt", "ceiling", "RoundToInt")
 _MAX_POINTS = 5000
 
 
@@ -63,7 +63,10 @@ class Sizes:
             return a not in (b, -1)
         if (isinstance(a, int) and a == -1) or self.from_data(a) or self.from_data(b):
             return False
-        return largest(a) != largest(b) or smallest(a) != smallest(b)
+        try:
+            return largest(a) != largest(b) or smallest(a) != smallest(b)
+        except ZeroDivisionError:  # PyTorch's range for an axis may start below the user's, at 0
+            return False
 
     def from_data(self, size: Any) -> bool:
         """Whether a number depends on more than the inputs' shapes."""
@@ -173,8 +176,12 @@ class Sizes:
             s in ranges and ranges[s].upper.is_Integer for s in symbols
         ):
             raise Unsupported(f"the size {expression} cannot be computed exactly in an engine")
-        up = "eil" in type(expression).__name__
-        exact = FloorDiv(numerator + (denominator - 1 if up else 0), denominator)
+        kind = type(expression).__name__
+        if kind == "RoundToInt":  # a half goes to the even side
+            odd = FloorDiv(numerator, denominator) - 2 * FloorDiv(numerator, 2 * denominator)
+            exact = FloorDiv(2 * numerator + denominator - 1 + odd, 2 * denominator)
+        else:
+            exact = FloorDiv(numerator + (denominator - 1 if "eil" in kind else 0), denominator)
         spans = [range(int(ranges[s].lower), int(ranges[s].upper) + 1) for s in symbols]
         each = int(_MAX_POINTS ** (1 / len(spans)))
         for point in itertools.product(*({*span[:: len(span) // each + 1], span[-1]} for span in spans)):
