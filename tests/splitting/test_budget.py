@@ -100,6 +100,15 @@ def test_fixed_axes_are_cut_where_the_dynamic_one_cannot_be():
     assert all("batch" not in split.along for split in report.splits)
 
 
+def test_sizes_that_are_rounded_from_a_scale_get_a_budget_that_is_met():
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Upsample(None, 2, "bicubic"), nn.Conv2d(32, 3, 3)).eval()
+    images = Input(min=(1, 3, 8, 8), max=(1, 3, 256, 256))
+    with pytest.raises(BudgetError, match="upsample_bicubic2d") as caught:
+        to_trt(model, images, memory_budget="20MiB", verify=False)
+    smallest = caught.value.smallest
+    assert to_trt(model, images, memory_budget=smallest).report.activation_bytes <= smallest
+
+
 def test_a_refusal_names_a_budget_that_is_met_and_the_layer_in_the_way():
     model = chain(nn.GroupNorm(1, 32))
     with pytest.raises(BudgetError, match=r"aten.group_norm in 3") as caught:

@@ -12,7 +12,7 @@ import torch
 from ...errors import Unsupported
 from ...graph import Size, largest, surely
 from ..dispatch import Inexact
-from ..layers import full, take
+from ..layers import elementwise, full, take
 from ..registry import rule
 from ..shuffle import same_shape
 from ..tensor import Tensor
@@ -121,7 +121,11 @@ def _layer(x: Tensor, shape: Sequence[Size], mode: str, coordinates: str, **attr
         coordinate_transformation=getattr(trt.ResizeCoordinateTransformation, coordinates),
         **attributes,
     )
-    x.net.sizes.assign(layer, "shape", 1, shape)
+    if mode == "CUBIC" and not x.net.sizes.fixed(shape):
+        # The builder bounds a difference of sizes by its terms' extremes, and refuses a bound below zero.
+        layer.set_input(1, elementwise("MAX", x.net.sizes.vector(shape), x.net.constant([0])).trt)
+    else:
+        x.net.sizes.assign(layer, "shape", 1, shape)
     return x.net.output(layer, shape)
 
 

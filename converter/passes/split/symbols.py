@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -10,6 +11,19 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ...graph import Origin, val
+
+
+def _as_node(function: Any) -> Any:
+    return staticmethod(lambda x, dtype: x.tracer.create_proxy("call_function", function, (x,), {}))
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    """With the roundings that a proxy has no methods for."""
+
+    trunc_to_int = _as_node(math.trunc)
+    floor_to_int = _as_node(math.floor)
+    ceil_to_int = _as_node(math.ceil)
+    round_to_int = _as_node(round)
 
 
 class Symbols:
@@ -46,7 +60,7 @@ class Symbols:
                 node = self.graph.call_function(torch.ops.aten.sym_size.int, self.homes[symbol])
                 node.meta = {"origin": Origin(), "val": val(node.args[0]).shape[node.args[1]]}
                 self.made[symbol] = fx.Proxy(node, self.tracer)
-            self.made[expression] = sympy_interp(PythonReferenceAnalysis, self.made, expression)
+            self.made[expression] = sympy_interp(_Arithmetic, self.made, expression)
             node = start.next
             while node.op == "call_function" and node is not self.made[expression].node.next:
                 if "val" not in node.meta:
