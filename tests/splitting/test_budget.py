@@ -100,13 +100,19 @@ def test_fixed_axes_are_cut_where_the_dynamic_one_cannot_be():
     assert all("batch" not in split.along for split in report.splits)
 
 
-def test_sizes_that_are_rounded_from_a_scale_get_a_budget_that_is_met():
+@pytest.mark.parametrize("least", [(1, 3, 256, 256), (2, 3, 8, 8)])
+def test_a_dynamic_bicubic_resize_is_not_cut(least):
     model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Upsample(None, 2, "bicubic"), nn.Conv2d(32, 3, 3)).eval()
-    images = Input(min=(1, 3, 8, 8), max=(1, 3, 256, 256))
-    with pytest.raises(BudgetError, match="upsample_bicubic2d") as caught:
+    images = Input(min=least, max=(2, 3, 256, 256))
+    with pytest.raises(BudgetError, match=r"(?s)upsample_bicubic2d.*cannot be computed in tiles"):
         to_trt(model, images, memory_budget="20MiB", verify=False)
-    smallest = caught.value.smallest
-    assert to_trt(model, images, memory_budget=smallest).report.activation_bytes <= smallest
+
+
+def test_sizes_that_are_rounded_from_a_scale_get_a_budget_that_is_met():
+    model = nn.Sequential(nn.Upsample(None, 1.5), nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 3, 3)).eval()
+    report = to_trt(model, Input(min=(1, 3, 8, 8), max=(1, 3, 256, 256)), memory_budget="30MiB").report
+    assert report.splits
+    assert report.activation_bytes <= 30 * 2**20
 
 
 def test_a_refusal_names_a_budget_that_is_met_and_the_layer_in_the_way():

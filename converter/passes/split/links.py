@@ -151,6 +151,8 @@ def _adaptive_pool(node: fx.Node, given: dict[str, Any]) -> _Links:
 )
 def _resize(node: fx.Node, given: dict[str, Any]) -> _Links:
     x, factors = node.args[0], given.get("scale_factors")
+    if "cubic" in kind(node) and not all(isinstance(size, int) for size in val(x).shape):
+        return  # the builder needs more memory for tiles of this, along any axis, than for the whole
     yield from _same(x, range(2))
     if "scale_factors" not in given or not _is_fixed(factors):
         return
