@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.value_ranges import bound_sympy
 
 from ..errors import Unsupported
 from ..graph import Size, largest, smallest
@@ -67,6 +68,14 @@ class Sizes:
             return largest(a) != largest(b) or smallest(a) != smallest(b)
         except ZeroDivisionError:  # PyTorch's range for an axis may start below the user's, at 0
             return False
+
+    def seems_negative(self, size: Size) -> bool:
+        """Whether a size such as `n - n // 2` falls below zero when each term is bounded on its own."""
+        if isinstance(size, int) or self.from_data(size):
+            return False
+        terms = _quotients(size.node.expr.replace(lambda e: type(e).__name__ in _ROUNDINGS, self._rounded))
+        subtracts = any(m.args[0].is_negative for m in terms.atoms(sympy.Mul))
+        return subtracts and bool(bound_sympy(terms, size.node.shape_env.var_to_range).lower < 0)
 
     def from_data(self, size: Any) -> bool:
         """Whether a number depends on more than the inputs' shapes."""
@@ -149,13 +158,13 @@ class Sizes:
             return net.constant(int(expression) if expression.is_Integer else float(expression))
         if kind in _ROUNDINGS:
             return self._build(self._rounded(expression))
+        if (quotients := _quotients(expression)) != expression:
+            return self._build(quotients)
         parts = [self._build(argument) for argument in expression.args]
         if kind in _ELEMENTWISE:
             return functools.reduce(functools.partial(elementwise, _ELEMENTWISE[kind]), parts)
         if kind in _NEGATED:
             return unary("NOT", elementwise(_NEGATED[kind], *parts))
-        if kind in ("Mod", "PythonMod"):
-            return parts[0] - elementwise("FLOOR_DIV", *parts) * parts[1]
         if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] > 0:
             return math.prod([parts[0]] * (int(expression.args[1]) - 1), start=parts[0])
         if kind in ("Pow", "FloatPow", "IntTrueDiv", "FloatTrueDiv"):
@@ -189,6 +198,14 @@ class Sizes:
             if exact.xreplace(values) != expression.xreplace(values):
                 raise Unsupported(f"Python's rounding of the size {expression} cannot be matched at {point}")
         return exact
+
+
+def _quotients(expression: Any) -> Any:
+    """Without remainders. Terms then cancel, as in `n + -n % 8`, which the builder would bound loosely."""
+    return expression.replace(
+        lambda e: type(e).__name__ in ("Mod", "PythonMod"),
+        lambda e: e.args[0] - FloorDiv(*e.args) * e.args[1],
+    )
 
 
 def _exact(expression: Any) -> Any:

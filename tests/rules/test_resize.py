@@ -79,6 +79,21 @@ def test_doubling_is_one_layer():
     assert layer_types(converts(lambda x: F.interpolate(x, scale_factor=2), randn(1, 2, 3, 4))) == ["RESIZE"]
 
 
+@pytest.mark.parametrize("mode", ["nearest-exact", "bilinear", "bicubic"])
+@pytest.mark.parametrize(
+    "size",
+    [lambda n: round(n * 1.3), lambda n: n - n // 2, lambda n: n + -n % 8, lambda n: n - n % 4],
+    ids=["round", "difference", "up to a multiple", "down to a multiple"],
+)
+def test_dynamic_sizes_with_a_difference_in_them(mode, size):
+    weight = randn(4, 2, 3, 3)
+
+    def fn(x):
+        return F.conv2d(F.interpolate(x, [size(n) for n in x.shape[2:]], mode=mode), weight, padding=1)
+
+    converts_over(fn, (1, 2, 15, 25), (1, 2, 8, 8), (1, 2, 256, 256), (1, 2, 35, 9))
+
+
 def test_bytes():
     x = (randn(1, 3, 5, 6).abs() * 60).to(torch.uint8)
     converts(lambda x: F.interpolate(x, (7, 4)), x)

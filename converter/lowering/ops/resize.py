@@ -121,9 +121,10 @@ def _layer(x: Tensor, shape: Sequence[Size], mode: str, coordinates: str, **attr
         coordinate_transformation=getattr(trt.ResizeCoordinateTransformation, coordinates),
         **attributes,
     )
-    if mode == "CUBIC" and not x.net.sizes.fixed(shape):
-        # The builder bounds a difference of sizes by its terms' extremes, and refuses a bound below zero.
-        layer.set_input(1, elementwise("MAX", x.net.sizes.vector(shape), x.net.constant([0])).trt)
+    if mode != "NEAREST" and any(map(x.net.sizes.seems_negative, shape)):
+        # The builder refuses such a size. It would drop a clamp in integers, as one that changes nothing.
+        sizes = elementwise("MAX", x.net.sizes.vector(shape).to(torch.float32), x.net.constant([0.0]))
+        layer.set_input(1, sizes.to(torch.int64).trt)
     else:
         x.net.sizes.assign(layer, "shape", 1, shape)
     return x.net.output(layer, shape)
