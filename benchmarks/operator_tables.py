@@ -23,7 +23,7 @@ REASONS = {
     "A float64, complex or other type that TensorRT lacks": r"TensorRT has no (float|complex|u?int|tensors)",
     "A sparse tensor": "dense tensor|_to_sparse",
     "The result's shape depends on values": "its result depends on|DynamicOutputShape",
-    "PyTorch's own code reads a tensor's values, or cannot be traced": "CaptureError",
+    "PyTorch's own code reads a tensor's values, or cannot be traced": "CaptureError|DataDependent",
     "No rule": "(?<!embedding_renorm): no rule",  # that one is the max_norm of an embedding
     "Some arguments or types": "",
 }
