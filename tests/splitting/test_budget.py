@@ -115,6 +115,18 @@ def test_sizes_that_are_rounded_from_a_scale_get_a_budget_that_is_met():
     assert report.activation_bytes <= 30 * 2**20
 
 
+def test_a_model_that_reads_a_rounded_size_is_split():
+    class Flattened(nn.Sequential):
+        def forward(self, x):
+            y = super().forward(x)
+            return y.reshape(1, 3, y.shape[2] * y.shape[3])
+
+    model = Flattened(nn.Upsample(None, 1.5), nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 3, 3)).eval()
+    report = to_trt(model, Input(min=(1, 3, 8, 8), max=(1, 3, 256, 256)), memory_budget="32MiB").report
+    assert report.splits
+    assert report.activation_bytes <= 32 * 2**20
+
+
 def test_a_refusal_names_a_budget_that_is_met_and_the_layer_in_the_way():
     model = chain(nn.GroupNorm(1, 32))
     with pytest.raises(BudgetError, match=r"aten.group_norm in 3") as caught:
