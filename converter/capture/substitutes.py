@@ -168,7 +168,7 @@ def _max_pool1d(
         return whole
 
     def in_2d(value: Any, other: int) -> list[Any]:
-        return [other, *(value if isinstance(value, (list, tuple)) else [value])]
+        return [other, *_per_axis(value, 1)]
 
     window = in_2d(kernel_size, 1), in_2d(stride or kernel_size, 1), in_2d(padding, 0), in_2d(dilation, 1)
     return F.max_pool2d(input.unsqueeze(-2), *window, ceil_mode).squeeze(-2)

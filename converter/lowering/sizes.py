@@ -45,6 +45,7 @@ class Sizes:
         #: Where an expression can be read: a tensor, and its axis.
         self._sources: dict[Any, tuple[Tensor, int]] = {}
         self._tensors: dict[Any, Tensor] = {}
+        self._roundings: dict[Any, Any] = {}
         #: The symbols that the inputs' shapes give, even if PyTorch found them in data before this engine.
         self.given: set[Any] = set()
 
@@ -179,6 +180,8 @@ class Sizes:
 
     def _rounded(self, expression: Any) -> Any:
         """A rounded float such as `floor(1.7 * height)` in integers, as float32 gets some sizes wrong."""
+        if expression in self._roundings:
+            return self._roundings[expression]
         ranges, symbols = self._net.fake_mode.shape_env.var_to_range, list(expression.free_symbols)
         numerator, denominator = sympy.fraction(sympy.together(_exact(expression.args[0])))
         if not (numerator.is_integer and denominator.is_integer) or not all(
@@ -197,6 +200,7 @@ class Sizes:
             values = dict(zip(symbols, map(sympy.Integer, point)))
             if exact.xreplace(values) != expression.xreplace(values):
                 raise Unsupported(f"Python's rounding of the size {expression} cannot be matched at {point}")
+        self._roundings[expression] = exact
         return exact
 
 

@@ -38,10 +38,7 @@ def samples(data: Any, inputs: Inputs) -> Iterator[Tensors]:
             raise InputError(f"The calibration data cannot be used ({label}): {error}") from None
         if dropped and not warned:
             warned = True
-            message = (
-                f"The calibration items hold more than the model's inputs. Ignored as labels: {dropped}."
-            )
-            warn(message)
+            warn(f"The calibration items hold more than the model's inputs. Ignored as labels: {dropped}.")
         found = found or bool(batches)
         yield from batches
     if not found:
