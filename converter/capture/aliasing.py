@@ -47,7 +47,7 @@ def without_write(node: fx.Node) -> Any:
 
 
 def storage(value: Any) -> int | None:
-    with private.DisableTorchFunction():  # within a trace, each of export's modes would be asked
+    with private.DisableTorchFunction():  # within a trace, each of the tracer's modes would be asked
         strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
         return private.storage_id(value) if strided else None
 

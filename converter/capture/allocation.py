@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from ..core.errors import InputError
 from ..core.text import memory
 from ..core.units import host_memory
+from ..ir import private
 from ..ir.graph import at_most, op_name, origin, val
 
 #: TensorRT's limit for one tensor.
@@ -20,7 +21,8 @@ def check_allocatable(module: fx.GraphModule, verifying: bool) -> None:
         tensor = val(node)
         if node.op != "call_function" or not isinstance(tensor, torch.Tensor):
             continue
-        if has_free_unbacked_symbols(tensor):  # PyTorch may bound such a size only by the largest int64
+        # PyTorch may bound a size that depends on data only by the largest int64.
+        if private.has_dynamic_sizes(tensor) and has_free_unbacked_symbols(tensor):
             continue
         shape, count = tuple(map(at_most, tensor.shape)), at_most(tensor.numel(), 0)
         size = count * tensor.element_size()

@@ -30,15 +30,15 @@ aten = torch.ops.aten
 Places = dict[sympy.Basic, Origin]
 
 _ITEMS = (aten.item.default, aten._local_scalar_dense.default)
-_EXPORT = os.path.dirname(torch.export.__file__) + os.sep
+_START = os.path.join(os.path.dirname(__file__), "fake_trace.py")
 
 
 def assumed_at(tensors: Sequence[torch.Tensor]) -> Places:
-    """The user's line behind each condition so far in the trace of these tensors. Export forgets them."""
+    """The user's line behind each condition so far in the trace of these tensors."""
     places = {}
     for check in _deferred(tensors[0].fake_mode.shape_env) if tensors else ():
         frames = ((frame.filename, frame.lineno) for frame in reversed(check.stack.summary()))
-        places[check.expr] = user_line(itertools.takewhile(lambda f: not f[0].startswith(_EXPORT), frames))
+        places[check.expr] = user_line(itertools.takewhile(lambda f: f[0] != _START, frames))
     return places
 
 
@@ -48,7 +48,8 @@ def _deferred(env: ShapeEnv) -> list[RuntimeAssert]:
 
 def add_checks(graph: fx.Graph, guards: Guards, places: Places) -> list[str]:
     """Append a bool of rank 0 to the outputs for each condition, and give the error for each."""
-    checks = [*_Assumptions(graph, guards, places).checks(), *_asserted(graph)]
+    symbolic = fake_mode(graph).shape_env.var_to_range
+    checks = [*(_Assumptions(graph, guards, places).checks() if symbolic else ()), *_asserted(graph)]
     output = graph.output_node()
     output.args = ((*output.args[0], *(node for node, _ in checks)),)
     return [message for _, message in checks]

@@ -7,7 +7,7 @@ import copy
 import functools
 import operator
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -37,8 +37,8 @@ def private_copy(model: nn.Module, announce: bool = False, separate: bool = Fals
     # A module with its own train() may merge weights in place when it is switched.
     separate |= training and any(type(module).train is not nn.Module.train for module in modules)
     memo: dict[int, Any] = {**from_torchao.unpacked(model)}
-    for module in modules:
-        for value in _attributes(vars(module)):
+    with torch.inference_mode(False):  # the tracer cannot take weights that were made in that mode
+        for value in _attributes(map(vars, modules)):
             if type(value) in _HOOK_TABLES and not value and not getattr(value, "__dict__", None):
                 memo.setdefault(id(value), type(value)())
             elif id(value) not in memo and not isinstance(value, _COPIED):
@@ -82,11 +82,15 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return _unwrapped(inner)
 
 
-def _attributes(container: Any, depth: int = 0) -> Iterator[Any]:
-    for value in container.values() if isinstance(container, dict) else container:
-        yield value
-        if isinstance(value, (dict, list, tuple)) and depth < 3:
-            yield from _attributes(value, depth + 1)
+def _attributes(tables: Iterable[dict[str, Any]]) -> Iterator[Any]:
+    """Their values, and what those hold in up to three levels of containers."""
+    containers: Iterable[Any] = tables
+    for _ in range(4):
+        found = [
+            value for each in containers for value in (each.values() if isinstance(each, dict) else each)
+        ]
+        yield from found
+        containers = [value for value in found if isinstance(value, (dict, list, tuple)) and len(value)]
 
 
 def _rebind_within(container: Any, memo: dict[int, Any], depth: int = 0) -> None:
@@ -94,7 +98,7 @@ def _rebind_within(container: Any, memo: dict[int, Any], depth: int = 0) -> None
         if isinstance(value, _FUNCTIONS):
             if (rebound := _rebound(value, memo)) is not value:
                 container[key] = rebound
-        elif isinstance(value, (dict, list)) and depth < 3:
+        elif isinstance(value, (dict, list)) and depth < 3 and len(value):
             _rebind_within(value, memo, depth + 1)
 
 
@@ -141,6 +145,5 @@ def _on_cpu(tensor: torch.Tensor, separate: bool) -> torch.Tensor:
             "The model has weights without values (lazy modules, or the meta device). "
             "Load its weights, or call it once, before converting."
         )
-    with torch.inference_mode(False):  # export cannot take weights that were made in that mode
-        moved = tensor.detach().to("cpu", copy=separate or tensor.is_inference())
-        return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
+    moved = tensor.detach().to("cpu", copy=separate or tensor.is_inference())
+    return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved

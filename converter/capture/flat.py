@@ -1,4 +1,4 @@
-"""The module that export is given: the user's model, watched, with tensors in and tensors out."""
+"""The module that is traced: the user's model, watched, with tensors in and tensors out."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class _Findings:
 
 
 class Flat(nn.Module):
-    """The model with tensors in and tensors out, so that export needs to know none of the user's classes."""
+    """The model with tensors in and tensors out, so that the tracer meets none of the user's classes."""
 
     def __init__(self, model: nn.Module, inputs: Inputs, aids: Aids) -> None:
         super().__init__()
@@ -77,7 +77,6 @@ class Flat(nn.Module):
             assigns: list[Json] = []
             with (
                 undoing(self.model, self.found.effects, dynamic=bool(inputs.axes)),
-                patches.tracer_in_this_thread(),
                 patches.noting_refusals(watch.refusals),
                 patches.seeing_text(watch.reads.text_of) if paths.dynamic else contextlib.nullcontext(),
                 watch.device.installed(),
@@ -120,10 +119,6 @@ class Flat(nn.Module):
             {"assigns": assigns} if assigns else {}
         )
         self.found.outputs, self.found.assumed = list(outputs), assumed_at(tensors)
-        graph = paths.tape.tracer.graph
-        for node in graph.find_nodes(op="get_attr"):
-            if not node.users and node.target.startswith("_tensor_constant"):  # export fails on these
-                graph.erase_node(node)
         return tuple(outputs.values())
 
     def _declare_axes(self, tensors: tuple[torch.Tensor, ...]) -> None:

@@ -25,7 +25,7 @@ def _is_torchao(tensor: object) -> bool:
 
 def _quantized(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Raw]]:
     for path, module in model.named_modules():
-        for name, weight in module.named_parameters(recurse=False):
+        for name, weight in private.own_parameters(module).items():
             if _is_torchao(weight):
                 yield path, module, name, weight
 

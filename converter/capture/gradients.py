@@ -1,6 +1,6 @@
 """`torch.autograd.grad` inside `forward`.
 
-Autograd works below the operators that export records, so its backward pass cannot be traced with them. The
+Autograd works below the operators that the tracer records, so its backward pass cannot be traced with them. The
 call is recorded as one node, and the operators between its inputs and outputs are differentiated afterwards.
 """
 

@@ -128,7 +128,8 @@ class Heap:
     def changes(self) -> list[Change]:
         found = []
         for holder, before in zip(self.holders, self._before):
-            now = holder.read()
+            if holders.unchanged(before, now := holder.read()):
+                continue
             for key in {**before, **now}:
                 old, new = before.get(key, ABSENT), now.get(key, ABSENT)
                 if old is not new and not (holder.owned and key in _BOOKKEEPING) and not same(old, new):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import pickle
 import random
 import types
@@ -15,6 +16,13 @@ import numpy as np
 #: The value of an entry that is not there.
 ABSENT = object()
 Entries = dict[Hashable, object]
+
+
+def unchanged(before: Entries, now: Entries) -> bool:
+    """Whether they hold the very same objects. Most do, and this finds it without a loop in Python."""
+    return len(before) == len(now) and all(
+        map(operator.is_, (*before, *before.values()), (*now, *now.values()))
+    )
 
 
 @dataclass(eq=False)
@@ -35,7 +43,8 @@ class Holder:
         return self.name
 
     def restore(self, before: Entries) -> None:
-        now = self.read()
+        if unchanged(before, now := self.read()):
+            return
         for key in [*(key for key in reversed(now) if key not in before), *before]:
             if now.get(key, ABSENT) is not (value := before.get(key, ABSENT)):
                 self.put(key, value)

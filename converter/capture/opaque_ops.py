@@ -57,5 +57,5 @@ def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _is_per_channel(tensor: torch.Tensor | None, x: torch.Tensor) -> bool:
-    with private.DisableTorchFunction():  # each of export's modes would be asked about each attribute
+    with private.DisableTorchFunction():  # each of the tracer's modes would be asked about each attribute
         return tensor is not None and tensor.dtype == x.dtype and x.ndim > 1 and tensor.shape == (x.shape[1],)

@@ -17,7 +17,7 @@ ORIGINALS: dict[Any, Any] = {}
 
 def stand_in(op: Any, shapes: Callable[..., Any]) -> Any:
     name = op.overloadpacket.__name__
-    # Without the tag, export keeps a copy of each call's arguments.
+    # Without the tag, the tracer keeps a copy of each call's arguments.
     _LIBRARY.define(f"{name}({str(private.schema(op)).partition('(')[2]}", tags=(torch.Tag.flexible_layout,))
     torch.library.register_fake(f"{_NAMESPACE}::{name}", shapes, lib=_LIBRARY)
     made = getattr(getattr(torch.ops, _NAMESPACE), name).default

@@ -1,4 +1,4 @@
-"""What to trace in place of torch functions that export loses track of, or whose C++ fixes dynamic sizes.
+"""What to trace in place of torch functions that the tracer loses track of, or whose C++ fixes dynamic sizes.
 
 A substitute returns `NotImplemented` for the calls that are traced well as they are.
 """

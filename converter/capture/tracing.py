@@ -8,9 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx, nn
-from torch.export import Dim
 
 from ..core.errors import CaptureError, ConversionError
 from ..core.text import unique
@@ -24,11 +22,12 @@ from .copying import private_copy
 from .effects import Effects, check_within_copy
 from .examples import give_examples
 from .failures import DataDependent, explain
+from .fake_trace import fake_trace
 from .flat import Aids, Flat
 from .guards import Guards
 from .input_shape import read_inputs
 from .inputs import Inputs
-from .normalize import inline_modes, normalize, unlift
+from .normalize import normalize
 from .state import for_every_call, without_unread
 from .symbolic_builtins import files_to_patch, symbolic_globals
 from .torchscript import as_python, functions_interpreted
@@ -87,63 +86,49 @@ class _Traced:
 
 
 def _checked_trace(original: nn.Module, model: nn.Module, inputs: Inputs) -> _Traced:
-    flat, exported = _trace(model, inputs)
+    flat, module = _trace(model, inputs)
     check_within_copy(original, flat.found.effects)
     flat.found.guards.check_still_dynamic()
-    module = unlift(exported)
-    inline_modes(module.graph)
     return _Traced(flat, module, flat.found.effects)
 
 
 def _normalized_trace(first: _Traced, model: nn.Module, inputs: Inputs) -> tuple[fx.GraphModule, Guards]:
-    flat, exported = _trace(model, inputs)
+    flat, module = _trace(model, inputs)
     left_out = {line for line, axes in flat.found.guards.left_out().items() if not model.by_example(axes)}
     if not left_out <= first.flat.found.guards.left_out().keys():
         raise CaptureError("A later call takes a path that cannot be joined to the others.")
-    return normalize(unlift(exported))[0], flat.found.guards
+    return normalize(module)[0], flat.found.guards
 
 
-def _trace(model: nn.Module, inputs: Inputs) -> tuple[Flat, Any]:
+def _trace(model: nn.Module, inputs: Inputs) -> tuple[Flat, fx.GraphModule]:
     aids = Aids()
     try:
-        flat, exported = _export(model, inputs, aids)
+        flat, module = _trace_with(model, inputs, aids)
     except DataDependent:
         aids = Aids(values=True, counting=True)
-        flat, exported = _export(model, inputs, aids)
+        flat, module = _trace_with(model, inputs, aids)
     # If a trace with patched builtins fails, the one before stands, and is reported as fixing the size.
     with contextlib.suppress(CaptureError):
         while more := files_to_patch(flat.found.guards.fixing) - aids.files:
             wider = dataclasses.replace(aids, files=aids.files | more)
-            (flat, exported), aids = _export(model, inputs, wider), wider
+            (flat, module), aids = _trace_with(model, inputs, wider), wider
     if flat.found.guards.countable and not aids.counting:
         with contextlib.suppress(CaptureError):
-            return _export(model, inputs, dataclasses.replace(aids, counting=True))
-    return flat, exported
+            return _trace_with(model, inputs, dataclasses.replace(aids, counting=True))
+    return flat, module
 
 
-def _export(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Flat, Any]:
+def _trace_with(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Flat, fx.GraphModule]:
     flat = Flat(private_copy(model), inputs, aids)
-    # A dynamic axis is traced at a size of 2 or more: PyTorch takes 1 as fixed.
-    shapes = inputs.shapes(
-        {name: min(max(size, 2), inputs.axes[name].max) for name, size in inputs.sizes("opt").items()}
-    )
-    with torch.inference_mode(False):  # or the model could not write to them
-        examples = tuple(torch.empty(shapes[name], dtype=spec.dtype) for name, spec in inputs.tensors.items())
-    dynamic = tuple(dict.fromkeys(spec.axes, Dim.AUTO) for spec in inputs.tensors.values())
     from_zero = any(extent.min == 0 for extent in inputs.axes.values())
     try:
         with (
             patches.tracing(substitutes(), symbolic_globals(aids.files)),
             functions_interpreted(),
             patches.sizes_from_zero() if from_zero else contextlib.nullcontext(),
-            torch.inference_mode(False),
-            torch.no_grad(),
         ):
-            exported = torch.export.export(
-                flat, examples, dynamic_shapes=(dynamic,) if inputs.axes else None, strict=False
-            )
+            return flat, fake_trace(flat, inputs)
     except ConversionError:
         raise
     except Exception as error:
         raise explain(error, flat.model, inputs) from None
-    return flat, exported

@@ -15,9 +15,13 @@ from .aliases import TrtObject
 _DELAY_SECONDS = 2
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # or even a hidden bar leaves a thread running in the user's process
+
+
 def bar(label: str, iterable: Iterable[object] | None = None, **options: object) -> tqdm:
     """A progress bar, which stays hidden unless standard error is a terminal."""
-    return tqdm(iterable, desc=label, delay=_DELAY_SECONDS, leave=False, **{"disable": None, **options})
+    return _Bar(iterable, desc=label, delay=_DELAY_SECONDS, leave=False, **{"disable": None, **options})
 
 
 @contextlib.contextmanager

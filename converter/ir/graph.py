@@ -42,7 +42,7 @@ def origin(node: fx.Node) -> Origin:
 
 def val(argument: Argument) -> Argument:
     """An argument of a node, with each node in it replaced by its fake value."""
-    return fx.map_arg(argument, lambda node: meta.VAL.get(node))
+    return meta.VAL.get(argument) if type(argument) is fx.Node else fx.map_arg(argument, meta.VAL.get)
 
 
 def compute_dtype(node: fx.Node) -> torch.dtype:
@@ -64,7 +64,11 @@ def in_float64(node: fx.Node) -> bool:
 
 def op_name(node: fx.Node) -> str:
     """The operator as people know it: `aten.fft_rfft`, `mylib.warp`."""
-    target = node.args[0] if node.target is on_copies else node.target
+    return _name_of(node.args[0] if node.target is on_copies else node.target)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _name_of(target: Operator) -> str:
     return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
 
 
@@ -82,15 +86,24 @@ def bind_schema(
     op: Operator, args: Sequence[Argument], kwargs: Mapping[str, Argument]
 ) -> dict[str, Argument]:
     return {
-        spec.name: args[i] if i < len(args) else kwargs.get(spec.name, spec.default_value)
-        for i, spec in enumerate(private.schema(op).arguments)
+        name: args[i] if i < len(args) else kwargs.get(name, spec.default_value)
+        for i, (name, spec) in enumerate(_parameters(op))
     }
 
 
-def written_arguments(op: Operator) -> list[str]:
+@functools.cache
+def _parameters(op: Operator) -> tuple[tuple[str, torch.Argument], ...]:
+    return tuple((spec.name, spec) for spec in private.schema(op).arguments)
+
+
+def written_arguments(op: Operator) -> tuple[str, ...]:
     """The arguments that an operator writes in place."""
-    specs = private.schema(op).arguments if isinstance(op, private.OpOverload) else ()
-    return [spec.name for spec in specs if spec.alias_info and spec.alias_info.is_write]
+    return _written(op) if isinstance(op, private.OpOverload) else ()
+
+
+@functools.cache
+def _written(op: Operator) -> tuple[str, ...]:
+    return tuple(name for name, spec in _parameters(op) if spec.alias_info and spec.alias_info.is_write)
 
 
 def recorded(function: Callable[..., object], /, *args: Argument, **kwargs: Argument) -> fx.Proxy | None:
@@ -204,7 +217,7 @@ def emit(graph: fx.Graph, like: fx.Node, op: Operator, *args: Argument, **kwargs
     node = graph.call_function(op, args, kwargs)
     if op is operator.getitem:
         value = val(args[0])[args[1]]
-    else:
+    elif (value := shortcuts.result(op, val(args), kwargs)) is None:
         with faking(mode := fake_mode(graph)):
             value = for_all_sizes(mode.shape_env, lambda: op(*val(args), **val(kwargs)))
     meta.inherit(node, like, value)
@@ -238,11 +251,19 @@ def new_module(root: torch.nn.Module | dict[str, torch.Tensor], graph: fx.Graph)
     return private.LazyGraphModule(root, graph)
 
 
+def with_graph(module: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+    """As `new_module`, but quick: it keeps all the tensors of `module`, in the very submodules."""
+    made = new_module({}, fx.Graph())
+    private.share_members(made, module)
+    made.graph = graph
+    return made
+
+
 def copy_module(module: fx.GraphModule) -> fx.GraphModule:
     """A copy for a pass to edit. It shares the tensors, which no pass writes to."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    return new_module(module, graph)
+    return with_graph(module, graph)
 
 
 def prune(graph: fx.Graph) -> None:

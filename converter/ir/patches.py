@@ -13,6 +13,7 @@ import io
 import logging
 import sys
 import threading
+import traceback
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,14 +30,14 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
 )
 
-from . import private, shortcuts
+from . import private, proxies, shortcuts
 
-#: `torch.export` keeps its own state in globals, so one model is traced at a time.
+#: PyTorch's tracer keeps its own state in globals, so one model is traced at a time.
 _TRACING = threading.RLock()
 _INSTALLING = threading.Lock()
-_MODULE_METHODS = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
 _BEFORE_2_14 = torch.__version__ < "2.14"
-_TRACK, _FINDERS = proxy_tensor.track_tensor_tree, private.present("find_unbacked")
+_CALL, _TRACK = proxy_tensor.proxy_call, proxy_tensor.track_tensor_tree
+_FINDERS = private.present("find_unbacked")
 
 
 @contextlib.contextmanager
@@ -47,10 +48,17 @@ def tracing(
     """For one trace. `names` are globals of the user's modules to set: a module's dict, a name, a value."""
     with _TRACING, contextlib.ExitStack() as stack:
         for original, substitute in substitutes.items():
-            stack.enter_context(_code_swapped(original, substitute))
+            stack.enter_context(_code_swapped(original, functools.partial(_with_defaults, substitute)))
         for namespace, name, value in names:
             stack.enter_context(_global_set(namespace, name, value))
-        for patch in (_quiet(), _lean_fx(), _lean_proxies(), quick_fakes(), any_size(), _no_hook_left()):
+        for patch in (
+            _quiet(),
+            _lean_fx(),
+            _lean_proxies(),
+            quick_fakes(),
+            any_size(),
+            _tracer_in_this_thread(),
+        ):
             stack.enter_context(patch)
         # Distributions read their arguments' values, only to raise an error on bad ones.
         stack.enter_context(_replaced(Distribution, "_validate_args", False))
@@ -58,13 +66,24 @@ def tracing(
 
 
 @contextlib.contextmanager
-def tracer_in_this_thread() -> Iterator[None]:
-    """Within a trace. FX has patched `nn.Module` for all threads, and would record their calls too."""
-    with contextlib.ExitStack() as stack:
-        for name, plain in _MODULE_METHODS.items():
-            traced = vars(nn.Module)[name]
-            stack.callback(setattr, nn.Module, name, traced)
-            setattr(nn.Module, name, _method(traced, plain, threading.get_ident()))
+def _tracer_in_this_thread() -> Iterator[None]:
+    """FX would patch `nn.Module` for all threads, record their calls too, and void each subclass's caches."""
+    slot = vars(private.Patcher)["patch_method"]
+    plain = getattr(slot, "original", slot)
+
+    def patch(patcher: object, owner: type, name: str, traced: Callable[..., object], **options: Any) -> None:
+        # A module that has several names is called by the one that it was looked up under.
+        if name == "__getattr__" and getattr(
+            proxy_tensor.get_proxy_mode().tracer, "enable_attr_proxy", False
+        ):
+            plain(patcher, owner, name, _method(traced, vars(owner)[name], threading.get_ident()), **options)
+
+    def call(original: Callable[..., object], module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
+        if (mode := proxy_tensor.get_proxy_mode()) is None:
+            return original(module, *args, **kwargs)
+        return mode.tracer.call_module(module, functools.partial(original, module), args, kwargs)
+
+    with _replaced(private.Patcher, "patch_method", patch), _code_swapped(private.call_module, call):
         yield
 
 
@@ -85,6 +104,15 @@ def any_size() -> Iterator[None]:
             stack.enter_context(_replaced(private.fake_impls, "_compute_slice_index", clamped))
             stack.enter_context(_replaced(private.FakeTensorMode, "_dispatch_impl", _with_empty_slices))
         yield
+
+
+def new_fake_mode(env: symbolic_shapes.ShapeEnv) -> private.FakeTensorMode:
+    """As `torch.export` makes it, but without reading the source of each frame on the stack."""
+    with (
+        private.functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False),
+        _replaced(traceback, "extract_stack", traceback.StackSummary),
+    ):
+        return private.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, export=True)
 
 
 def quick_fakes() -> contextlib.AbstractContextManager[None]:
@@ -249,19 +277,6 @@ def without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-@contextlib.contextmanager
-def _no_hook_left() -> Iterator[None]:
-    """When a trace fails, torch 2.11 leaves its hook on every module's buffers, and slows torch.compile."""
-    hooks = private.buffer_registration_hooks
-    before = set(hooks)
-    try:
-        yield
-    finally:
-        for key in hooks.keys() - before:
-            if getattr(hooks[key], "__module__", "").startswith("torch."):
-                del hooks[key]
-
-
 def _pooled_size(size: int, kernel: int, left: int, right: int, step: int, gap: int, ceil: bool) -> int:
     """As PyTorch has it, but with no branch on whether the last window would start in the padding."""
     reach = gap * (kernel - 1)
@@ -287,7 +302,7 @@ def _quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lean_fx() -> Iterator[None]:
-    """Spare export what we do not use: a stack trace for each node, and Python source for its graphs.
+    """Spare the tracer what we do not use: a stack trace for each node, and Python source for its graphs.
 
     This holds for all threads. A graph that another makes meanwhile gets its source when it is first used.
     """
@@ -302,7 +317,7 @@ def _lean_fx() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lean_proxies() -> Iterator[None]:
-    """Spare export its work on each tensor that changes nothing.
+    """Spare the tracer its work on each tensor that changes nothing.
 
     It describes the tensor a second time, shows its own modes each size that it reads, and searches the
     sizes for symbols even when it has none to find.
@@ -319,6 +334,7 @@ def _lean_proxies() -> Iterator[None]:
         if _FINDERS:
             stack.enter_context(_replaced(symbolic_shapes, "_free_unbacked_symbols_with_path", find))
         stack.enter_context(_replaced(proxy_tensor, "track_tensor_tree", track))
+        stack.enter_context(_replaced(proxy_tensor, "proxy_call", functools.partial(proxies.call, _CALL)))
         if private.present("extract_tensor_metadata"):
             stack.enter_context(_replaced(proxy_tensor, "_extract_tensor_metadata", lambda *_: None))
         yield
@@ -337,7 +353,7 @@ def _global_set(namespace: dict[str, object], name: str, value: object) -> Itera
 
 @contextlib.contextmanager
 def _code_swapped(original: types.FunctionType, substitute: Callable[..., object]) -> Iterator[None]:
-    """For `trace_as`. The function's code is swapped, as models hold it under names of their own."""
+    """A function may be held under any name. `substitute` takes the original, then its arguments."""
     code, defaults = original.__code__, original.__kwdefaults__
     if code is not _forward.__code__:
         copied = types.FunctionType(code, original.__globals__, None, original.__defaults__)
@@ -365,6 +381,12 @@ def _choose(
 ) -> object:
     if threading.get_ident() != tracer:
         return original(*args, **kwargs)
+    return substitute(original, *args, **kwargs)
+
+
+def _with_defaults(
+    substitute: Callable[..., object], original: Callable[..., object], /, *args: Any, **kwargs: Any
+) -> object:
     bound = inspect.signature(original).bind(*args, **kwargs)
     bound.apply_defaults()
     return substitute(*bound.args, **bound.kwargs)

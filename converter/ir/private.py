@@ -61,8 +61,25 @@ HOMES = {
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "enter_autocast": "torch.amp:_enter_autocast",
     "exit_autocast": "torch.amp:_exit_autocast",
-    "buffer_registration_hooks": "torch.nn.modules.module:_global_buffer_registration_hooks",
+    "in_kernel": "torch._subclasses.fake_tensor:in_kernel_invocation_manager",
+    "no_python_dispatcher": "torch._dispatch.python:no_python_dispatcher",
+    # What torch.export runs a model under
+    "NonStrictHandler": "torch._export.non_strict_utils:_NonStrictTorchFunctionHandler",
+    "override_builtins": "torch._export.non_strict_utils:_override_builtin_ops",
+    "exporting": "torch._export.utils:_compiling_state_context",
+    "ignore_backend_decomps": "torch.export._trace:_ignore_backend_decomps",
+    "export_dynamo_config": "torch.export._trace:DEFAULT_EXPORT_DYNAMO_CONFIG",
+    "dynamo_config": "torch._dynamo.config",
+    "functorch_config": "torch._functorch.config",
+    "tracing": "torch._guards:tracing",
+    "TracingContext": "torch._guards:TracingContext",
+    "GetItemSource": "torch._dynamo.source:GetItemSource",
+    "LocalSource": "torch._dynamo.source:LocalSource",
     # FX
+    "call_module": "torch.nn:Module._wrapped_call_impl",
+    "Patcher": "torch.fx._symbolic_trace:_Patcher",
+    "ProxyTensor": "torch.fx.experimental.proxy_tensor:_ProxyTensor",
+    "enable_thunkify": "torch.fx.experimental.proxy_tensor:_enable_thunkify",
     "find_unbacked": "torch.fx.experimental.symbolic_shapes:_free_unbacked_symbols_with_path",
     "extract_tensor_metadata": "torch.fx.experimental.proxy_tensor:_extract_tensor_metadata",
     "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
@@ -135,6 +152,30 @@ def script_methods(compiled: torch.ScriptModule) -> dict[str, torch.ScriptMethod
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The dict that a module keeps them in."""
     return module._parameters
+
+
+def share_members(module: torch.nn.Module, source: torch.nn.Module) -> None:
+    """Give `module` the very parameters, buffers and children of `source`."""
+    for table in ("_parameters", "_buffers", "_modules"):
+        vars(module)[table].update(vars(source)[table])
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def name_modules_from(function: Callable[..., object], root: torch.nn.Module) -> None:
+    """Have `make_fx` note the path from `root` of each module that `function` calls."""
+    vars(function)["_orig_mod"] = root
+
+
+def mark_as_parameter(fake: torch.Tensor) -> None:
+    """Make it an instance of `nn.Parameter`."""
+    vars(fake)["_is_param"] = True
+
+
+def has_dynamic_sizes(tensor: torch.Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -25,16 +25,21 @@ def process_state():
         list(warnings.filters),
         logging.Logger.handle,
         nn.Module.__call__,
+        nn.Module.__call__.__code__,
         nn.Module.__getattr__,
         vars(Distribution)["_validate_args"],
         transformer._detect_is_causal_mask.__code__,
         private.meta_registrations.pooling_output_shape_pad_lr,
         private.shapes_config.backed_size_oblivious,
         vars(private.FakeTensorMode)["dispatch"],
-        [vars(proxy_tensor)[name] for name in ("track_tensor_tree", "_extract_tensor_metadata")],
+        [
+            vars(proxy_tensor)[name]
+            for name in ("proxy_call", "track_tensor_tree", "_extract_tensor_metadata")
+        ],
         torch.backends.mha.get_fastpath_enabled,
         gc.isenabled(),
-        list(private.buffer_registration_hooks),
+        vars(private.Patcher)["patch_method"],
+        (max, min, math.pow, torch.compiler.is_exporting()),
         math,
         {"len", "int", "float"} & globals().keys(),
     )

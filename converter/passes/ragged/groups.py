@@ -27,9 +27,10 @@ from .rewrite import Padder
 
 def pad_ragged(captured: Capture, options: Options) -> Capture:
     """The capture with padded outputs, and their lengths and any checks as further outputs."""
-    module = copy_module(captured.graph)
-    if not (group_of := groups(module.graph)):
+    if not groups(captured.graph.graph):
         return captured
+    module = copy_module(captured.graph)
+    group_of = groups(module.graph)
     padder, left = Padder(module.graph, options), set[fx.Node]()
     for node, group in group_of.items():
         if node not in left and is_source(node) and is_named(node, captured.model, options.fallback or ()):
