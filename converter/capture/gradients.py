@@ -1,7 +1,7 @@
 """`torch.autograd.grad` inside `forward`.
 
-Autograd works below the operators that the tracer records, so its backward pass cannot be traced with them. The
-call is recorded as one node, and the operators between its inputs and outputs are differentiated afterwards.
+Autograd works below the operators that the tracer records, so its backward pass cannot be traced with them.
+The call is recorded as one node, and the operators between its inputs and outputs are differentiated later.
 """
 
 from __future__ import annotations

@@ -22,9 +22,9 @@ from ...ir.graph import (
     statically_known,
     val,
 )
-from ...ir.traits import attention_mask, contraction, is_matrix
+from ...ir.traits import Family, attention_mask, contraction, in_family, is_matrix
 from ..evaluate import needs_own_dtype
-from .kinds import by_kind
+from .kinds import STATISTICS, by_kind
 from .ops import DEQUANTIZE, FAKE_QUANTIZE
 from .ranges import HEADROOM, Ranges, peak
 
@@ -44,6 +44,7 @@ def assign(graph: fx.Graph, dtype: torch.dtype | None, pins: Pins, ranges: Range
     What a `half_model` computes in fp32, it does so on purpose, as does any model after `.float()`.
     """
     kept: dict[fx.Node, str] = {}
+    unfit: dict[fx.Node, str] = {}
     if dtype is torch.float16:
         limit = _FP16.max / HEADROOM
         growing = {
@@ -51,7 +52,8 @@ def assign(graph: fx.Graph, dtype: torch.dtype | None, pins: Pins, ranges: Range
             for node, size in ranges.per_term.items()
             if ranges.peaks[node] <= limit < size * contraction(node)
         }
-        kept = _by_range(graph, ranges) | by_kind(graph, dtype, growing)
+        unfit = _by_range(graph, ranges)
+        kept = unfit | by_kind(graph, dtype, growing)
     elif dtype is torch.bfloat16:
         kept = by_kind(graph, dtype)
 
@@ -73,6 +75,8 @@ def assign(graph: fx.Graph, dtype: torch.dtype | None, pins: Pins, ranges: Range
     for node in graph.nodes:
         if node.target in (FAKE_QUANTIZE, DEQUANTIZE):
             _match_readers(node)
+        elif dtype in HALF_DTYPES and node not in unfit and _only_its_statistics_are_wide(node):
+            _store_once(node, dtype)
 
 
 def _has_choice(node: fx.Node) -> bool:
@@ -124,15 +128,34 @@ def _match_readers(node: fx.Node) -> None:
         meta.COMPUTE.set(node, torch.float32)
 
 
+def _only_its_statistics_are_wide(node: fx.Node) -> bool:
+    whole = in_family(node, Family.NORM) and isinstance(val(node), torch.Tensor)
+    return whole and meta.KEPT.get(node) == STATISTICS and not meta.WIDENED.get(node)
+
+
+def _store_once(norm: fx.Node, dtype: torch.dtype) -> None:
+    """Where a norm's result is read in `dtype` anyway, the next norm reads that too, as it does in PyTorch.
+
+    The builder would otherwise keep the fp32 result for as long as either needs it.
+    """
+    wide = [user for user in norm.users if meta.COMPUTE.get(user) is not dtype]
+    fits = any(user not in wide and not meta.KEPT.on(user) for user in norm.users)  # a pin proves nothing
+    if wide and fits and all(map(_only_its_statistics_are_wide, wide)):
+        with norm.graph.inserting_after(norm):
+            stored = _cast(norm, val(norm).dtype, dtype)
+        for user in wide:
+            user.replace_input_with(norm, stored)
+
+
+def _cast(source: fx.Node, to: torch.dtype, compute: torch.dtype) -> fx.Node:
+    made = emit(source.graph, source, torch.ops.aten._to_copy.default, source, dtype=to)
+    meta.reset(made, origin(source), val(made))
+    meta.COMPUTE.set(made, compute)
+    return made
+
+
 def set_io_dtype(graph: fx.Graph, dtype: torch.dtype) -> None:
     """Take and return every float tensor as `dtype`."""
-
-    def cast(source: fx.Node, to: torch.dtype) -> fx.Node:
-        made = emit(graph, source, torch.ops.aten._to_copy.default, source, dtype=to)
-        meta.reset(made, origin(source), val(made))
-        meta.COMPUTE.set(made, dtype)
-        return made
-
     inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
     for node in inputs:
         if floats(val(node)) and (own := val(node).dtype) is not dtype:
@@ -140,12 +163,13 @@ def set_io_dtype(graph: fx.Graph, dtype: torch.dtype) -> None:
             with faking(fake_mode(graph)):
                 meta.VAL.set(node, val(node).to(dtype))
             with graph.inserting_after(inputs[-1]):
-                restored = cast(node, own)
+                restored = _cast(node, own, dtype)
             for user in users:
                 user.replace_input_with(node, restored)
     with graph.inserting_before(output):
         output.args = (
             tuple(
-                cast(n, dtype) if floats(val(n)) and val(n).dtype is not dtype else n for n in output.args[0]
+                _cast(n, dtype, dtype) if floats(val(n)) and val(n).dtype is not dtype else n
+                for n in output.args[0]
             ),
         )

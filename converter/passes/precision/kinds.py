@@ -27,7 +27,7 @@ from .ranges import HEADROOM, peak
 LONG = 1024
 MASK = "mask or large constant"
 _EPSILON = "tiny constant"
-_STATISTICS = "norm statistics"
+STATISTICS = "norm statistics"
 
 
 def by_kind(graph: fx.Graph, dtype: torch.dtype, growing: Collection[fx.Node] = ()) -> dict[fx.Node, str]:
@@ -65,12 +65,12 @@ def _own_reason(node: fx.Node, dtype: torch.dtype) -> tuple[str, bool]:
     """Why a node needs fp32, if it does, and whether its result may be out of range."""
     op, limits = called(node), torch.finfo(dtype)
     if in_family(node, Family.NORM) or (op == "batch_norm" and arguments(node)["training"]):
-        return _STATISTICS, False
+        return STATISTICS, False
     if in_family(node, Family.STATISTIC):
-        return _STATISTICS, True
+        return STATISTICS, True
     if in_family(node, Family.GROWING) or (op == "mul" and node.args[0] is node.args[1]):
         summed = all(in_family(user, Family.SUM) for user in node.users) and "exp" not in op
-        return _STATISTICS if summed else "exponential or power", True
+        return STATISTICS if summed else "exponential or power", True
     if in_family(node, Family.TAILED):
         return "random numbers", True
     if in_family(node, Family.BOUNDED):

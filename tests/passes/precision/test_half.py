@@ -277,3 +277,28 @@ def test_a_cast_back_opens_no_stretch_into_another_module():
     wide = [Fn(lambda y: (y.float() * 3).to(y.dtype)) for _ in range(2)]
     m = to_trt(After(nn.Sequential(wide[0], nn.ReLU(), wide[1])), (2, 8), precision="fp16")
     assert [kept.operator for kept in m.report.kept] == ["aten.mul", "aten.mul"]
+
+
+class Renormed(nn.Module):
+    """As in Swin, a norm's result goes both into another norm and past it."""
+
+    def __init__(self, gain=1.0):
+        super().__init__()
+        self.first, self.second = nn.LayerNorm(64), nn.LayerNorm(64)
+        self.up, self.down = nn.Linear(64, 256), nn.Linear(256, 64)
+        nn.init.constant_(self.first.weight, gain)
+        self.eval()
+
+    def forward(self, x):
+        x = self.first(x)
+        return x + self.down(self.up(self.second(x)).relu())
+
+
+@pytest.mark.parametrize(("gain", "read"), [(1, "CAST"), (1e5, "NORMALIZATION"), (1e-6, "NORMALIZATION")])
+def test_a_norm_reads_what_the_one_before_it_stored_in_half_precision_if_that_fits(gain, read):
+    model, x = Renormed(gain), torch.randn(8, 64)
+    m = to_trt(model, x, precision="fp16")
+    layers = m.engines[0].network.layers
+    second = [layer for layer in layers if layer.kind == "NORMALIZATION"][1]
+    assert next(layer.kind for layer in layers if second.inputs[0] in layer.outputs) == read
+    assert dtypes(m, "NORMALIZATION") == ["float32"] * 2 and off_by(m, model, x) < 3e-3
