@@ -170,7 +170,7 @@ ROWS: list[tuple[str, Traits]] = [
     ("var std linalg_vector_norm", Traits(_A.ALONG_DIM, _F.STATISTIC)),
     ("var_mean std_mean norm linalg_norm cdist pairwise_distance", Traits(family=_F.STATISTIC)),
     ("softmax _softmax log_softmax _log_softmax logsumexp", Traits(_A.ALONG_DIM, _F.BOUNDED)),
-    ("_safe_softmax", Traits(family=_F.BOUNDED)),
+    ("_safe_softmax", Traits(_A.ALONG_DIM, _F.BOUNDED)),
     ("glu", Traits(_A.ALONG_DIM)),
     ("amax amin", Traits(_A.ALONG_DIM, _F.PASSES_CONSTANTS)),
     ("max min", Traits(_A.ALONG_DIM, _F.PASSES_CONSTANTS | _F.TIES)),
@@ -249,6 +249,10 @@ def in_family(node: fx.Node, family: Family) -> bool:
 
 def is_pointwise(node: fx.Node) -> bool:
     return traits(node).access is Access.POINTWISE
+
+
+def is_softmax(node: fx.Node) -> bool:
+    return called(node) in ("softmax", "_softmax", "_safe_softmax")
 
 
 def is_matrix(node: fx.Node) -> bool:

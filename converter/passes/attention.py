@@ -26,7 +26,7 @@ from ..ir.graph import (
     statically_known,
     val,
 )
-from ..ir.traits import Access, Cost, attention_mask, has_many_scores, is_pointwise, moves, traits
+from ..ir.traits import Access, Cost, attention_mask, has_many_scores, is_pointwise, is_softmax, moves, traits
 from .precision import resolve
 
 aten = torch.ops.aten
@@ -65,8 +65,7 @@ def unfold_masks(captured: Capture, options: Options) -> Capture:
 def _attends(node: fx.Node) -> bool:
     if attention_mask(node):
         return has_many_scores(val(node.args[0]).shape[-2], val(node.args[1]).shape[-2])
-    is_softmax = called(node) in ("softmax", "_softmax", "_safe_softmax")
-    return is_softmax and val(node).ndim >= 3 and has_many_scores(*val(node).shape[-2:])
+    return is_softmax(node) and val(node).ndim >= 3 and has_many_scores(*val(node).shape[-2:])
 
 
 class _Masks:

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from converter import Input, to_trt
-from converter.backend.lowering.ops import attention
+from converter.backend.lowering import query_blocks
 from converter.simulator import runner
 from tests.backend.rules.networks import layer_types, randn
 from tests.cases.case import Fn
@@ -98,17 +98,22 @@ def test_scores_beyond_fp16_keep_attention_in_fp32():
     ids=["causal", "window", "zeros", "padding"],
 )
 def test_attention_in_fp32_takes_a_block_of_queries_at_a_time(fn, monkeypatch):
-    monkeypatch.setattr(attention, "_BLOCK", 4)
+    monkeypatch.setattr(query_blocks, "_BLOCK", 4)
     m = to_trt(Fn(fn).eval(), shapes(8192), verify=False)
     assert "ITERATOR" in layer_types(m) and m.report.activation_bytes < 4 * 8192 * 8192
     for tokens in (1, 8, 11):
         assert_matches(m, fn, randn(2, 2, tokens, 16), randn(2, tokens) > -0.5)
 
 
-def relative_bias(x, real):
-    """One number for each head and distance, and no key at all for a query that is padding."""
+def by_distance(x):
+    """One number for each head and distance."""
     at = torch.arange(x.shape[2])
-    bias = torch.embedding(TABLE[:, :2], (at[:, None] - at).clamp(-4, 4) + 4).permute(2, 0, 1).unsqueeze(0)
+    return torch.embedding(TABLE[:, :2], (at[:, None] - at).clamp(-4, 4) + 4).permute(2, 0, 1).unsqueeze(0)
+
+
+def relative_bias(x, real):
+    """A query that is padding sees no key at all."""
+    bias = by_distance(x)
     return attend(x, x, x, bias.expand(len(x), -1, -1, -1).masked_fill(~real[:, None, :, None], -torch.inf))
 
 
@@ -122,11 +127,78 @@ def transposed_bias(x, real):
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2)])
 @pytest.mark.parametrize("fn", [relative_bias, transposed_bias])
 def test_a_bias_from_a_table_is_computed_for_a_block_of_queries(fn, precision, tolerance, monkeypatch):
-    monkeypatch.setattr(attention, "_BLOCK", 4)
+    monkeypatch.setattr(query_blocks, "_BLOCK", 4)
     m = to_trt(Fn(fn).eval(), shapes(8192), precision=precision, verify=False)
     assert m.report.activation_bytes < 8192 * 8192
     for tokens in (1, 8, 11):
         assert_matches(m, fn, randn(2, 2, tokens, 16), randn(2, tokens) > -0.5, tolerance=tolerance)
+
+
+def like_t5(x, real):
+    scores = x @ x.mT / 4
+    scores += by_distance(x) + torch.where(real[:, None, None], 0.0, LOWEST)
+    return scores.float().softmax(-1).type_as(scores) @ x
+
+
+def with_heads_in_the_batch(x, real):
+    flat, tokens = x.flatten(0, 1), x.shape[2]
+    scores = torch.baddbmm(flat[..., :1], flat, flat.mT, beta=0.5, alpha=0.25).view(-1, 2, tokens, tokens)
+    scores = (scores + by_distance(x)).masked_fill(~real[:, None, None], -1e4).view(-1, tokens, tokens)
+    return torch.bmm(scores.softmax(-1), flat)
+
+
+def by_einsum(x, real):
+    bias, x = by_distance(x), x.transpose(1, 2)
+    scores = torch.einsum("b i h d, b j h d -> b h i j", x, x) / 4 + bias
+    return torch.einsum("...hij,...jhd->...ihd", scores.where(window(real), -3.0).softmax(-1), x)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2)])
+@pytest.mark.parametrize("fn", [like_t5, with_heads_in_the_batch, by_einsum])
+def test_written_out_attention_with_a_full_bias_takes_blocks_too(fn, precision, tolerance, monkeypatch):
+    monkeypatch.setattr(query_blocks, "_BLOCK", 4)
+    m = to_trt(Fn(fn).eval(), shapes(8192), precision=precision, verify=False)
+    assert m.report.activation_bytes < 8192 * 8192
+    for tokens in (1, 8, 11):
+        assert_matches(m, fn, randn(2, 2, tokens, 16), randn(2, tokens) > -0.5, tolerance=tolerance)
+
+
+def test_a_written_out_query_that_sees_no_key_is_nan_in_blocks_as_in_pytorch():
+    def fn(x, real):
+        return (x @ x.mT).masked_fill(~window(real), -torch.inf).softmax(-1) @ x
+
+    m, x = to_trt(Fn(fn).eval(), shapes(8192), verify=False), randn(2, 2, 11, 16)
+    real = torch.arange(11).expand(2, -1) < 3
+    assert "ITERATOR" in layer_types(m) and fn(x, real).isnan().any()
+    torch.testing.assert_close(m.simulate(x, real), fn(x, real), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, real: (x @ x.mT).softmax(-2) @ x,
+        lambda x, real: (x @ x.mT).softmax(-1).mT @ x,
+        lambda x, real: ((p := (x @ x.mT).softmax(-1)) @ x, p),
+    ],
+    ids=["over the queries", "transposed", "returned"],
+)
+def test_scores_that_are_needed_whole_are_not_cut(fn):
+    m = to_trt(Fn(fn).eval(), shapes(8192), verify=False)
+    assert "ITERATOR" not in layer_types(m)
+    assert_matches(m, fn, randn(2, 2, 11, 16), randn(2, 11) > 0)
+
+
+@pytest.mark.parametrize("width", [8, 9, 256, 264])
+@pytest.mark.parametrize(
+    "fn", [attend, lambda q, k, v: (q @ k.mT / 16).softmax(-1) @ v], ids=["call", "written"]
+)
+def test_heads_that_the_builder_does_not_fuse_take_blocks_in_half_precision(fn, width):
+    model, x = Fn(lambda x: fn(x, x.flip(-1), x + 1)).eval(), randn(1, 2, 9, width)
+    tokens = Input(min=(1, 2, 1, width), max=(1, 2, 8192, width), example=x)
+    m = to_trt(model, tokens, precision="fp16", verify=False)
+    assert ("ITERATOR" in layer_types(m)) == (width in (8, 264))
+    assert m.report.activation_bytes < 2 * 8192 * 8192
+    assert_matches(m, model, x, tolerance=1e-2)
 
 
 def test_the_simulator_holds_a_few_rows_of_scores_at_a_time(monkeypatch):

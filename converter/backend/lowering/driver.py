@@ -25,9 +25,9 @@ from ...ir.traits import attention_mask
 from ...passes.precision.ops import FAKE_QUANTIZE
 from . import registry
 from .dispatch import decomposition, run_node
-from .mask_rows import MaskRows
 from .network import Network
-from .rotary import rotations
+from .query_blocks import RowsOf, WrittenOut, written_out
+from .rotary import Rotation, rotations
 from .tensor import Tensor, Value, WrongResult, held
 
 _COMPLEX = torch.ops.aten.complex.default
@@ -67,8 +67,9 @@ def lower(
             _name_axes(values[node], guards)
             if isinstance(values[node], _Absent) and not node.users:
                 failures.append(Failure(node, _why_absent(val(node))))
-        fused = rotations(graph, left_out) if net.backend.has_layer("rotary_embedding") else {}
-        inner = {node for rotation in fused.values() for node in rotation.inner}
+        fused: dict[fx.Node, WrittenOut | Rotation] = {**written_out(graph, left_out)}
+        fused |= rotations(graph, left_out) if net.backend.has_layer("rotary_embedding") else {}
+        inner = {node for pattern in fused.values() for node in pattern.inner}
         for node in graph.nodes:
             if node in inner:
                 values[node] = None
@@ -79,7 +80,7 @@ def lower(
                     raise Unsupported("it is to stay in PyTorch")
                 net.quantized = any(source.target is FAKE_QUANTIZE for source in node.all_input_nodes)
                 net.may_overwrite = node.target is UPDATE_CACHE and _replaces_input(node)
-                net.mask_rows = MaskRows(mask, values) if (mask := attention_mask(node)) else None
+                net.mask_rows = RowsOf(mask, values) if (mask := attention_mask(node)) else None
                 with guards.caused_by(origin(node)):
                     values[node] = fused[node].lower(values) if node in fused else _lower_node(node, values)
             except Unsupported as error:

@@ -1,11 +1,13 @@
 """Finds rotary embeddings, which models write out, and lowers each as TensorRT's one layer.
 
-The form is `x * cos + cat([-second_half, first_half]) * sin`, where both halves of a table are the same.
+The form is `x * cos + turned * sin`. Features turn in pairs, for which the tables hold one angle twice.
+Either the halves pair up, as `cat([-second, first])`, or neighbours do, as `stack([-odd, even]).flatten()`.
 """
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
@@ -13,6 +15,7 @@ import torch
 from torch import fx
 
 from ...ir import meta
+from ...ir.axes import permutation
 from ...ir.graph import arguments, attribute, called, compute_dtype, is_constant, statically_known, val
 from ...ir.random import is_random
 from ...ir.traits import Access, is_pointwise, traits
@@ -24,24 +27,33 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Rotation:
-    #: `x` is (batch, heads, tokens, features).
+    #: `x` is (batch, heads, tokens, features), or if `heads_last` (batch, tokens, heads, features).
     x: fx.Node
     cos: fx.Node
     sin: fx.Node
     dtype: torch.dtype
+    interleaved: bool
+    heads_last: bool
     #: The nodes that only the sum reads, and which need no layers.
     inner: tuple[fx.Node, ...]
 
     def lower(self, values: Mapping[fx.Node, Value]) -> Tensor:
         x = values[self.x].to(self.dtype)
-        batch, _, tokens, width = x.shape
+        batch, tokens, width = x.shape[0], x.shape[1 if self.heads_last else 2], x.shape[3]
+        # The layer wants the heads first. With each token as a batch of its own, they are.
+        rows = (batch * tokens, 1) if self.heads_last else (batch, tokens)
 
-        def half(node: fx.Node) -> Tensor:
-            table = values[node].to(self.dtype).with_rank(4).narrow(3, 0, width // 2)
-            return table.reshape(table.shape[0], *table.shape[2:]).expand(batch, tokens, width // 2)
+        def angles(node: fx.Node) -> Tensor:
+            table = values[node].to(self.dtype).with_rank(4)
+            table = table[..., ::2] if self.interleaved else table.narrow(3, 0, width // 2)
+            table = table.reshape(table.shape[0], table.shape[1] * table.shape[2], width // 2)
+            return table.expand(batch, tokens, width // 2).reshape(*rows, width // 2)
 
-        layer = x.net.layer("rotary_embedding", x, half(self.cos), half(self.sin), False, 0)
-        return x.net.output(layer, x.shape)
+        given = x.reshape(rows[0], x.shape[2], 1, width) if self.heads_last else x
+        layer = x.net.layer(
+            "rotary_embedding", given, angles(self.cos), angles(self.sin), self.interleaved, 0
+        )
+        return x.net.output(layer, given.shape).reshape(x.shape)
 
 
 def rotations(graph: fx.Graph, left_out: Container[fx.Node]) -> dict[fx.Node, Rotation]:
@@ -64,63 +76,87 @@ def _rotation(total: fx.Node) -> Rotation | None:
         ):
             if all(isinstance(n, fx.Node) for n in (x, cos, turned, sin)) and (turn := _turn(turned, x)):
                 inner, dtype = (straight, crossed, *turn), compute_dtype(total)
+                interleaved, width = traits(turned).access is Access.RESHAPE, val(x).shape[-1]
                 if (
                     dtype in (torch.float32, torch.float16, torch.bfloat16)
                     and all(len(node.users) == 1 and compute_dtype(node) is dtype for node in inner)
                     and same_shape(val(total).shape, val(x).shape)
-                    and all(_is_table(table, val(x).shape[-1]) for table in (cos, sin))
+                    and all(_repeats(table, width, interleaved) for table in (cos, sin))
+                    and (heads := next((a for a in (-3, -2) if _is_heads(a, x, cos, sin)), None))
                 ):
-                    return Rotation(x, cos, sin, dtype, inner)
+                    return Rotation(x, cos, sin, dtype, interleaved, heads == -2, inner)
     return None
 
 
-def _turn(joined: fx.Node, x: fx.Node) -> tuple[fx.Node, ...]:
-    """The nodes that make `cat([-second_half, first_half], -1)` of `x`, if that is what `joined` is."""
-    parts = _two_parts(joined)
-    if (
-        not parts
-        or parts[0].target is not aten.neg.default
-        or not torch.is_tensor(val(x))
-        or val(x).ndim != 4
-    ):
+def _turn(turned: fx.Node, x: fx.Node) -> tuple[fx.Node, ...]:
+    """The nodes that put `(-b, a)` in place of each pair `(a, b)` of `x`, if that is what `turned` is."""
+    if not torch.is_tensor(val(x)) or val(x).ndim != 4:
         return ()
-    second, first, (_, heads, _, width) = parts[0].args[0], parts[1], val(x).shape
-    fixed = isinstance(heads, int) and isinstance(width, int) and heads * width > 0 and width % 2 == 0
-    halves = fixed and (_columns(first, x), _columns(second, x)) == (
-        range(width // 2),
-        range(width // 2, width),
-    )
-    return (joined, parts[0], first, second) if halves else ()
+    if not isinstance(width := val(x).shape[-1], int) or not width or width % 2:
+        return ()
+    # TensorRT-RTX 1.7 takes the interleaved layer's dynamic sizes to depend on data, and fails between loops.
+    if (parts := _woven(turned)) and all(isinstance(size, int) for size in val(x).shape):
+        joins, pairs = [turned, turned.args[0]], (range(0, width, 2), range(1, width, 2))
+    elif len(parts := _joined(turned)) == 2:
+        joins, pairs = [turned], (range(width // 2), range(width // 2, width))
+    else:
+        return ()
+    if parts[0].target is not aten.neg.default or not same_shape(val(turned).shape, val(x).shape):
+        return ()
+    sides = parts[1], parts[0].args[0]
+    return (*joins, parts[0], *sides) if tuple(_features(side, x) for side in sides) == pairs else ()
 
 
-def _two_parts(node: fx.Node) -> list[fx.Node]:
-    """Those that it joins along the last axis."""
-    along_last = traits(node).access is Access.CONCAT and (arguments(node)["dim"] + 1) % val(node).ndim == 0
-    return node.args[0] if along_last and len(node.args[0]) == 2 else []
+def _joined(node: fx.Node, access: Access = Access.CONCAT) -> list[fx.Node]:
+    """The parts that it joins along the last axis."""
+    along_last = traits(node).access is access and (arguments(node)["dim"] + 1) % val(node).ndim == 0
+    return node.args[0] if along_last else []
 
 
-def _columns(node: fx.Node, x: fx.Node) -> range | None:
-    """Which of the features of `x` it is a slice of."""
-    if node.target is not aten.slice.Tensor or node.args[0] is not x:
+def _woven(node: fx.Node) -> list[fx.Node]:
+    """The two parts whose features it takes in turn."""
+    parts = _joined(node.args[0], Access.STACK) if traits(node).access is Access.RESHAPE else []
+    return parts if len(parts) == 2 and same_shape(val(node).shape[:-1], val(parts[0]).shape[:-1]) else []
+
+
+def _features(node: fx.Node, x: fx.Node) -> range | None:
+    """Which of the features of `x` it holds."""
+    every = range(val(x).shape[-1])
+    if node.target is aten.slice.Tensor and node.args[0] is x:
+        _, dim, *bounds = arguments(node).values()
+        plain = dim % 4 == 3 and not any(isinstance(bound, fx.Node) for bound in bounds)
+        return every[slice(*bounds)] if plain else None
+    if node.target is aten.select.int:
+        pairs, dim, index = node.args
+    elif node.target is operator.getitem and called(node.args[0]) == "unbind":
+        (pairs, dim), index = arguments(node.args[0]).values(), node.args[1]
+    else:
         return None
-    _, dim, *bounds = arguments(node).values()
-    plain = dim % 4 == 3 and not any(isinstance(bound, fx.Node) for bound in bounds)
-    return range(val(x).shape[-1])[slice(*bounds)] if plain else None
+    of_x = traits(pairs).access is Access.RESHAPE and pairs.args[0] is x
+    paired = of_x and same_shape(val(pairs).shape, (*val(x).shape[:-1], len(every) // 2, 2))
+    return every[index % 2 :: 2] if paired and dim % 5 == 4 and isinstance(index, int) else None
 
 
-def _is_table(node: fx.Node, width: int) -> bool:
-    """Whether it is the same for every head, and in both halves of the features."""
-    table = val(node)
-    fits = torch.is_tensor(table) and table.ndim > 0 and statically_known(table.shape[-1] == width)
-    return fits and (table.ndim < 3 or statically_known(table.shape[-3] == 1)) and _repeats(node, width)
+def _is_heads(axis: int, x: fx.Node, *tables: fx.Node) -> bool:
+    """Whether `x` has a fixed size along this axis, and the tables are the same all along it."""
+    shared = all(val(t).ndim < -axis or statically_known(val(t).shape[axis] == 1) for t in tables)
+    return shared and isinstance(heads := val(x).shape[axis], int) and heads > 0
 
 
-def _repeats(node: fx.Node, width: int) -> bool:
+def _repeats(node: fx.Node, width: int, interleaved: bool) -> bool:
+    """Whether a table is the same for both features of each pair."""
     while torch.is_tensor(val(node)) and val(node).ndim and statically_known(val(node).shape[-1] == width):
         if is_constant(node):
-            return torch.equal(*attribute(node).chunk(2, -1))
-        if parts := _two_parts(node):
-            return parts[0] is parts[1]
+            table = attribute(node)
+            return torch.equal(*((table[..., ::2], table[..., 1::2]) if interleaved else table.chunk(2, -1)))
+        if interleaved and (parts := _joined(node)):  # as for the axes of an image
+            widths = [val(part).shape[-1] for part in parts]
+            return all(type(n) is int and n % 2 == 0 and _repeats(p, n, True) for p, n in zip(parts, widths))
+        if parts := (_woven if interleaved else _joined)(node):
+            return len(parts) == 2 and parts[0] is parts[1]
+        if node.target is aten.repeat_interleave.self_int:
+            given = arguments(node)
+            return interleaved and given["repeats"] == 2 and given["dim"] in (-1, val(node).ndim - 1)
         tensors = [source for source in node.all_input_nodes if torch.is_tensor(val(source))]
         if called(node) == "embedding" or (
             called(node) == "index" and len(node.args[1]) < val(tensors[0]).ndim
@@ -135,4 +171,6 @@ def _repeats(node: fx.Node, width: int) -> bool:
 
 def _keeps_rows(node: fx.Node) -> bool:
     """Given that the last axis is as long before as after, whether its rows stay whole."""
+    if traits(node).access is Access.PERMUTE:
+        return permutation(node.target, rank := val(node).ndim, node.args[1:])[-1] == rank - 1
     return traits(node).access in (Access.RESHAPE, Access.BROADCAST, Access.SLICE)

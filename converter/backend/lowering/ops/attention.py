@@ -10,18 +10,15 @@ import torch
 from ....core.errors import Unsupported
 from ....ir.graph import at_most, statically_known
 from ....ir.traits import has_many_scores
-from ..layers import elementwise, iota, reduce, take, take_clamped, where
+from ..layers import iota, reduce, take, take_clamped, where
 from ..numerics import is_number
+from ..query_blocks import in_blocks, is_fused, is_long
 from ..registry import rule
 from ..tensor import Scalar, Tensor
 from .matmul import product
 from .normalization import softmax
 
 aten = torch.ops.aten
-
-#: Beyond this many scores, attention takes this many queries at a time if TensorRT would hold them all, as in
-#: fp32, or a bias as large.
-_MOST_SCORES, _BLOCK = 2**26, 256
 
 
 @rule(aten.scaled_dot_product_attention.default)
@@ -43,7 +40,8 @@ def attention(
     if not prescaled:
         q = (q.with_rank(max(q.ndim, 5)) * scale).reshape(q.shape)  # see `_just_scaled`
     rows_of = None if causal else q.net.mask_rows
-    cut = _is_long(q, k) and (q.dtype == torch.float32 or (rows_of is not None and rows_of.is_looked_up))
+    fused = is_fused(q.dtype, at_most(q.shape[-1]), at_most(v.shape[-1]))
+    cut = is_long([*q.shape[:-1], k.shape[-2]]) and (not fused or bool(rows_of and rows_of.is_looked_up))
     mask = _in_dtype_of(q, mask)
     if mask is not None and causal:
         mask, causal = _hide(mask, _past(iota(q.shape[-2]), k)), False
@@ -86,11 +84,6 @@ def _written_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor
     return product(softmax(scores, -1).to(v.dtype), v)
 
 
-def _is_long(q: Tensor, k: Tensor) -> bool:
-    scores = at_most(math.prod(q.shape[:-1]), 0) * at_most(k.shape[-2], 0)
-    return scores > _MOST_SCORES and at_most(q.shape[-2], 0) >= 4 * _BLOCK
-
-
 def _rows_of(mask: Tensor | None) -> Callable[[Tensor], Tensor | None]:
     if mask is None or mask.ndim < 2 or statically_known(mask.shape[-2] == 1):
         return lambda rows: mask
@@ -100,21 +93,12 @@ def _rows_of(mask: Tensor | None) -> Callable[[Tensor], Tensor | None]:
 def _in_blocks(
     q: Tensor, k: Tensor, v: Tensor, rows_of: Callable[[Tensor], Tensor | None], causal: bool
 ) -> Tensor:
-    """A loop over blocks of queries. The last block repeats the last query."""
-    net, length, axis = q.net, q.shape[-2], max(q.ndim, k.ndim, v.ndim) - 2
-    count = (length + _BLOCK - 1) // _BLOCK
-    trips = net.constant(count, torch.int32)
-    loop = net.layer("loop")
-    loop.add_trip_limit(trips.trt, net.trt.TripLimit.COUNT)
-    blocks = elementwise("MIN", iota(count * _BLOCK), length - 1).reshape(count, _BLOCK)
-    rows = net.output(loop.add_iterator(blocks.trt, 0, False), [_BLOCK])
-    mask = _in_dtype_of(q, rows_of(rows))
-    y = _written_out(take(q, rows, -2), k, v, _past(rows, k) if causal else mask)
-    y = y if mask is None else _zero_hidden_rows(y, mask)
-    every = loop.add_loop_output(y.trt, net.trt.LoopOutput.CONCATENATE, axis)
-    every.set_input(1, trips.trt)
-    whole = net.output(every, [*y.shape[:-2], count, *y.shape[-2:]])
-    return whole.reshape(*y.shape[:-2], count * _BLOCK, y.shape[-1]).narrow(-2, 0, length)
+    def block(rows: Tensor) -> Tensor:
+        mask = _in_dtype_of(q, rows_of(rows))
+        y = _written_out(take(q, rows, -2), k, v, _past(rows, k) if causal else mask)
+        return y if mask is None else _zero_hidden_rows(y, mask)
+
+    return in_blocks(q.net, q.shape[-2], -2, block)
 
 
 def _default_scale(q: Tensor) -> Tensor | float:
