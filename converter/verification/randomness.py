@@ -106,7 +106,7 @@ class _Reseeding(private.TorchDispatchMode):
             result = _defined(op, args, kwargs)
         else:
             result = op(*private.tree_map_only(torch.Tensor, torch.Tensor.contiguous, args), **kwargs)
-        return args[0].copy_(result) if written_arguments(op) == ["self"] else result
+        return args[0].copy_(result) if written_arguments(op) == ("self",) else result
 
 
 def _defined(
