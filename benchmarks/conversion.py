@@ -5,6 +5,8 @@ from __future__ import annotations
 import concurrent.futures
 import ctypes
 import gc
+import itertools
+import math
 import multiprocessing
 import os
 import re
@@ -21,6 +23,8 @@ from .routes import LEGACY, ONNX, OURS, ROUTES, VERIFIED
 
 Row = dict[str, Any]
 
+#: Short times are noisy, so the routes take turns until each has had this many runs, or this long.
+_MOST_RUNS, _ENOUGH_SECONDS = 25, 8
 #: Loaded before the clock starts, for every route alike: a user pays for imports once, not per model.
 _PRELOADED = [
     *(
@@ -80,8 +84,18 @@ def _one(model: str, route: str) -> Row:
 
 def run(models: Sequence[str]) -> Iterator[Row]:
     for model in models:
-        for route in ROUTES:
-            yield {"model": model, "route": route, **in_fresh_process(_one, model, route)}
+        runs: dict[str, list[Row]] = {route: [] for route in ROUTES}
+        for _, (route, rows) in itertools.product(range(_MOST_RUNS), runs.items()):
+            if sum(row.get("seconds", math.inf) for row in rows) < _ENOUGH_SECONDS:
+                rows.append(in_fresh_process(_one, model, route))
+        for route, rows in runs.items():
+            yield {"model": model, "route": route, "runs": len(rows), **_medians(rows)}
+
+
+def _medians(rows: list[Row]) -> Row:
+    if "error" in rows[-1]:
+        return rows[-1]
+    return {figure: statistics.median(row[figure] for row in rows) for figure in rows[0]}
 
 
 def ratios(rows: list[Row], figure: str, route: str, over: str) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,7 @@ from .reads import ON_VALUES, Reads
 from .tape import switches_mode
 from .widened import DtypeReads
 
+_DYNAMO = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "")
 _DTYPE = torch.Tensor.dtype.__get__
 _CASTS = (torch.Tensor.to, torch.Tensor.type)
 
@@ -77,6 +79,8 @@ class Watch(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling() or switches_mode(func):  # the branches of torch.cond
             return func(*args, **kwargs)
         frame = sys._getframe(1)
+        if frame.f_code.co_filename.startswith(_DYNAMO):  # its calls differ from one run to the next
+            return func(*args, **kwargs)
         if func == _DTYPE:
             self.dtypes.note(frame)
         place = self.origin or line_of(frame)

@@ -350,3 +350,14 @@ def test_depth_anything_at_its_native_size_and_others():
 def test_swin_at_any_size(make, least):
     shapes = [(1, 3, least, 70), (2, 3, 64, least + 1), (1, 3, 96, 96)]
     covers(make(), Input(min=(1, 3, least, least), opt=(2, 3, 64, 64), max=(2, 3, 96, 96)), shapes)
+
+
+def test_a_branch_may_lie_between_calls_of_torch_cond():
+    def step(x):
+        return torch.cond(x.sum() > 0, lambda x: x * 2, lambda x: x + 1, (x,))
+
+    def model(x):
+        x = step(x)
+        return step(x * 3 if x.shape[0] > 4 else x - 1)
+
+    covers(model, Input(min=(2, 3), max=(8, 3)), [(rows, 3) for rows in range(2, 9)])
