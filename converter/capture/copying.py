@@ -146,4 +146,8 @@ def _on_cpu(tensor: torch.Tensor, separate: bool) -> torch.Tensor:
             "Load its weights, or call it once, before converting."
         )
     moved = tensor.detach().to("cpu", copy=separate or tensor.is_inference())
-    return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
+    moved = nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
+    if type(moved) in (torch.Tensor, nn.Parameter):  # a model may hang a scale on a weight
+        for key, held in vars(tensor).items():
+            vars(moved)[key] = held.to("cpu", copy=separate) if isinstance(held, torch.Tensor) else held
+    return moved

@@ -14,14 +14,14 @@ from collections.abc import Iterator
 
 import torch
 from torch import fx, nn
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import extract_val, get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from ..core.errors import CaptureError
 from ..core.text import unique
 from ..ir import meta, patches, private, proxies, shortcuts
-from ..ir.graph import attribute, new_module
+from ..ir.graph import attribute, new_module, origin, val
 from .inputs import Inputs
 from .tape import switches_mode
 
@@ -46,10 +46,20 @@ def fake_trace(wrapper: nn.Module, inputs: Inputs) -> fx.GraphModule:
             )(*examples)
             if env.var_to_range:  # it also has each dynamic size worked out once, from the inputs' sizes
                 insert_deferred_runtime_asserts(traced, env, "the model", export=True)
+        _refuse_transforms(traced.graph)
         for node in reversed(traced.graph.nodes):
             if switches_mode(node.target) or getattr(node.target, "namespace", "") == "profiler":
                 traced.graph.erase_node(node)
         return weights.module_for(traced)
+
+
+def _refuse_transforms(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if isinstance(tensor := val(node), torch.Tensor) and private.is_transformed(tensor):
+            raise CaptureError(
+                f"The model uses torch.vmap or another transform of torch.func {origin(node)}\n"
+                "Write it with a batch axis, or with torch.autograd.grad, or name its module in fallback=."
+            )
 
 
 def _examples(inputs: Inputs, mode: private.FakeTensorMode) -> list[torch.Tensor]:
@@ -109,13 +119,19 @@ class _Weights:
         self.fakes: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
         for prefix, _, key, tensor in self.slots:
             if id(tensor) not in self.names:
-                self.names[id(tensor)] = prefix + key
-                self.fakes[id(tensor)] = tensor, *shortcuts.fakes_of(mode, tensor)
+                self._add(prefix + key, tensor, *shortcuts.fakes_of(mode, tensor))
         for prefix, module in modules:
             for key, value in vars(module).items():
                 if isinstance(value, torch.Tensor):
                     self.names.setdefault(id(value), prefix + key)
         self.nodes: dict[fx.Node, torch.Tensor] = {}
+
+    def _add(self, name: str, tensor: torch.Tensor, fake: torch.Tensor, value: torch.Tensor) -> None:
+        self.names[id(tensor)], self.fakes[id(tensor)] = name, (tensor, fake, value)
+        for key, held in vars(tensor).items():
+            inner = vars(fake).setdefault(key, held)
+            if isinstance(inner, private.FakeTensor):  # a part of a tensor subclass
+                self._add(f"{name}_{key}", held, inner, extract_val(inner))
 
     @contextlib.contextmanager
     def faked(self) -> Iterator[None]:

@@ -50,6 +50,7 @@ HOMES = {
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
     "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
     "compute_overlapping_tensors": "torch._C:_dynamo.guards.compute_overlapping_tensors",
+    "is_transformed": "torch._C._functorch:is_functorch_wrapped_tensor",
     # Modes
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",

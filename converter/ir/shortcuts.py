@@ -76,6 +76,7 @@ def is_fixed(tensor: Raw) -> bool:
         type(tensor) is private.FakeTensor
         and tensor.constant is None
         and tensor.fake_device == _CPU
+        and tensor.layout is torch.strided
         and not private.has_dynamic_sizes(tensor)
     )
 
@@ -121,7 +122,6 @@ def _is_plain(tensor: Raw, like: torch.Tensor) -> bool:
         and tensor.fake_mode is like.fake_mode
         and tensor.dtype in _FLOATS
         and tensor.dtype is like.dtype
-        and tensor.layout is torch.strided
         and tensor.stride() == _strides(tensor.shape)
         and tensor.numel() > 0
     )

@@ -17,7 +17,7 @@ from torch.distributions import Categorical, Distribution, Normal
 from converter import ConversionError, ConversionWarning, Input, Tracer, tensor_of, to_trt, trace
 from converter.capture import capture
 from converter.passes.fold import fold
-from tests.cases.case import Fn
+from tests.cases.case import Fn, Net
 from tests.support import assert_matches, converts
 
 aten = torch.ops.aten
@@ -366,3 +366,47 @@ def test_distributions(monkeypatch):
 
 def test_torchvision_transforms_check_their_constants_while_tracing():
     converts(torchvision.models.ResNet18_Weights.DEFAULT.transforms(), torch.rand(1, 3, 250, 240))
+
+
+@pytest.mark.parametrize("scale", [3.0, torch.tensor([3.0, 4.0])])
+def test_what_a_model_hangs_on_a_weight_is_read(scale):
+    model = Net(lambda m, x: x * m.weight * getattr(m.weight, "scale", 1), weight=nn.Parameter(torch.ones(2)))
+    model.weight.scale = scale
+    converts(model, torch.randn(2))
+
+
+class Scaled(torch.Tensor):
+    """A wrapper around codes and their scale."""
+
+    def __new__(cls, codes, scale):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype)
+
+    def __init__(self, codes, scale):
+        self.codes, self.scale = codes, scale
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, *rest):
+        return Scaled(**parts)
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return Scaled(*(op(part, *args[1:], **kwargs or {}) for part in (args[0].codes, args[0].scale)))
+
+
+def test_the_parts_of_a_tensor_subclass_are_weights():
+    weight = nn.Parameter(Scaled(torch.tensor([[1, -2], [3, 4]], dtype=torch.int8), torch.rand(2)), False)
+    converts(Net(lambda m, x: x @ (m.weight.codes * m.weight.scale), weight=weight), torch.randn(3, 2))
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
+def test_a_transform_is_refused_with_its_line(transform):
+    def forward(x):
+        return transform(lambda row: row.sin().sum())(x)
+
+    with pytest.raises(
+        ConversionError, match=r"transform of torch.func at test_capture.py:\d+: return transform"
+    ):
+        to_trt(Fn(forward).eval(), (3, 2))

@@ -8,7 +8,7 @@ from converter import Input, to_trt
 from converter.backend.lowering import query_blocks
 from converter.simulator import runner
 from tests.backend.rules.networks import layer_types, randn
-from tests.cases.case import Fn
+from tests.cases.case import Fn, Net
 from tests.support import assert_matches, converts
 
 LOWEST = torch.finfo(torch.float32).min
@@ -211,3 +211,26 @@ def test_the_simulator_holds_a_few_rows_of_scores_at_a_time(monkeypatch):
     monkeypatch.setattr(runner, "_SCORES", 2 * 2 * 11 * 4)
     assert_matches(m, FORMS["written out"], x, real)
     assert seen == [4, 4, 3]
+
+
+def plainly(x):
+    return (x @ x.mT / 4).softmax(-1) @ x
+
+
+@pytest.mark.parametrize("fn", [plainly, lambda x: attend(x, x, x)], ids=["written", "call"])
+@pytest.mark.parametrize(
+    "before",
+    [lambda m, x: m.rnn(x)[0], lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))],
+    ids=["loop", "conditional"],
+)
+def test_blocks_may_read_the_result_of_control_flow(before, fn):
+    model = Net(lambda m, x: fn(before(m, x)), rnn=torch.nn.LSTM(16, 16, batch_first=True))
+    tokens = Input(min=(2, 2, 16), opt=(2, 9, 16), max=(2, 8192, 16))
+    assert converts(model, randn(2, 9, 16), shapes=tokens).report.activation_bytes < 8192 * 8192
+
+
+@pytest.mark.parametrize("fn", [plainly, lambda x: attend(x, x, x)], ids=["written", "call"])
+@pytest.mark.parametrize("least", [(1, 2, 0, 16), (0, 2, 1, 16)])
+def test_long_attention_may_be_empty(fn, least):
+    m = converts(fn, randn(1, 2, 5, 16), shapes=Input(min=least, opt=(1, 2, 5, 16), max=(2, 2, 8192, 16)))
+    assert m.simulate(randn(*least)).shape == least

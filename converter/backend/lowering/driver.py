@@ -67,13 +67,10 @@ def lower(
             _name_axes(values[node], guards)
             if isinstance(values[node], _Absent) and not node.users:
                 failures.append(Failure(node, _why_absent(val(node))))
-        fused: dict[fx.Node, WrittenOut | Rotation] = {**written_out(graph, left_out)}
-        fused |= rotations(graph, left_out) if net.backend.has_layer("rotary_embedding") else {}
-        inner = {node for pattern in fused.values() for node in pattern.inner}
+        patterns: dict[fx.Node, WrittenOut | Rotation] = {**written_out(graph)}
+        patterns |= rotations(graph) if net.backend.has_layer("rotary_embedding") else {}
         for node in graph.nodes:
-            if node in inner:
-                values[node] = None
-            if node in inner or node.op in ("placeholder", "output"):
+            if node.op in ("placeholder", "output"):
                 continue
             try:
                 if node in left_out:
@@ -82,7 +79,14 @@ def lower(
                 net.may_overwrite = node.target is UPDATE_CACHE and _replaces_input(node)
                 net.mask_rows = RowsOf(mask, values) if (mask := attention_mask(node)) else None
                 with guards.caused_by(origin(node)):
-                    values[node] = fused[node].lower(values) if node in fused else _lower_node(node, values)
+                    values[node] = _lower_node(node, values)
+                    # The builder drops the layers that a pattern leaves unread.
+                    if (
+                        node in patterns
+                        and not failures
+                        and (better := patterns[node].lower(values)) is not None
+                    ):
+                        values[node] = better
             except Unsupported as error:
                 net.builder.take_errors()
                 failures.append(Failure(node, str(error), follows=_follows(node, values)))

@@ -52,6 +52,8 @@ class Network:
         self.may_overwrite = False
         #: If it is attention with a mask, what computes some rows of that.
         self.mask_rows: Rows | None = None
+        #: Whether it has a loop or a conditional so far.
+        self.has_control_flow = False
         self._fusion = Fusion()
         self._numbers: dict[tuple[str, torch.dtype | None], Tensor] = {}
         self._dtypes = {
@@ -87,6 +89,7 @@ class Network:
             self.check()
             raise Unsupported(f"TensorRT refused a {kind} layer")
         self._fusion.note(kind, given, made)
+        self.has_control_flow |= kind in ("loop", "if_conditional")
         for name, value in attributes.items():
             setattr(made, name, self._plain(value))
         if byte:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,7 +32,7 @@ from ...ir.traits import Access, contraction, is_pointwise, is_softmax, traits
 from .dispatch import run_graph
 from .layers import elementwise, iota, take_clamped
 from .shuffle import same_shape
-from .tensor import Net, Tensor, Value, current
+from .tensor import BYTES, Net, Tensor, Value, current
 
 #: Beyond this many scores, attention that is not fused takes this many queries at a time.
 _MOST_SCORES, _BLOCK = 2**26, 256
@@ -44,7 +44,16 @@ _PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
 
 
 def is_long(scores: Sequence[Size]) -> bool:
-    return at_most(math.prod(scores), 0) > _MOST_SCORES and at_most(scores[-2], 0) >= 4 * _BLOCK
+    """Whether blocks are worth it, and there is always a query to fill one with."""
+    many = at_most(math.prod(scores), 0) > _MOST_SCORES and at_most(scores[-2], 0) >= 4 * _BLOCK
+    return many and statically_known(scores[-2] > 0)
+
+
+def for_loop(x: Value) -> Value:
+    """The builder fails where a layer in a loop reads the very output of another loop or of a conditional."""
+    if not isinstance(x, Tensor) or x.value is not None or not x.net.has_control_flow or x.dtype in BYTES:
+        return x
+    return x.net.output(x.net.layer("identity", x), x.shape)
 
 
 def is_fused(dtype: torch.dtype, *widths: float) -> bool:
@@ -81,7 +90,8 @@ class RowsOf:
 
     def __call__(self, rows: Tensor) -> Tensor:
         def part(node: fx.Node, axis: int | None) -> Value:
-            return self.values[node] if axis is None else take_clamped(self.values[node], rows, axis)
+            whole = for_loop(self.values[node])
+            return whole if axis is None else take_clamped(whole, rows, axis)
 
         block = _Block(self.node, self.axis, rows.shape[0])
         return run_graph(block.graph, [part(*source) for source in block.sources])
@@ -94,15 +104,13 @@ class WrittenOut:
     #: The product with the values, and the axis of the queries in it.
     result: fx.Node
     axis: int
-    #: The steps before it are lowered whole as well. The builder drops them, as nothing reads them.
-    inner: tuple[fx.Node, ...] = ()
 
     def lower(self, values: Mapping[fx.Node, Value]) -> Tensor:
         length = val(self.result).shape[self.axis]
         return in_blocks(current(), length, self.axis, RowsOf(self.result, values, self.axis))
 
 
-def written_out(graph: fx.Graph, left_out: Container[fx.Node]) -> dict[fx.Node, WrittenOut]:
+def written_out(graph: fx.Graph) -> dict[fx.Node, WrittenOut]:
     """Those to take in blocks, by their results."""
     found = {}
     for softmax in (node for node in graph.nodes if is_softmax(node) and val(node).ndim > 1):
@@ -110,7 +118,7 @@ def written_out(graph: fx.Graph, left_out: Container[fx.Node]) -> dict[fx.Node, 
             continue
         for axis in range(-2, -val(result).ndim - 1, -1):
             block = _Block(result, axis, 2)
-            if (softmax, -2) in block.steps and not any(node in left_out for node, _ in block.steps):
+            if (softmax, -2) in block.steps:
                 scores = [node for node, _ in block.steps if node is not result and called(node) in _PRODUCTS]
                 widths = [*map(contraction, scores), at_most(val(result).shape[-1])]
                 fused = all(is_fused(compute_dtype(node), *widths) for node in (*scores, result))

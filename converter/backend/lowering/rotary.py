@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
-from ...ir import meta
 from ...ir.axes import permutation
 from ...ir.graph import arguments, attribute, called, compute_dtype, is_constant, statically_known, val
 from ...ir.random import is_random
@@ -34,11 +33,12 @@ class Rotation:
     dtype: torch.dtype
     interleaved: bool
     heads_last: bool
-    #: The nodes that only the sum reads, and which need no layers.
-    inner: tuple[fx.Node, ...]
 
-    def lower(self, values: Mapping[fx.Node, Value]) -> Tensor:
+    def lower(self, values: Mapping[fx.Node, Value]) -> Tensor | None:
         x = values[self.x].to(self.dtype)
+        # TensorRT-RTX 1.7 loses track of the interleaved layer's sizes, and then fails beside a loop.
+        if self.interleaved and (x.net.has_control_flow or not x.net.sizes.fixed(x.shape)):
+            return None
         batch, tokens, width = x.shape[0], x.shape[1 if self.heads_last else 2], x.shape[3]
         # The layer wants the heads first. With each token as a batch of its own, they are.
         rows = (batch * tokens, 1) if self.heads_last else (batch, tokens)
@@ -56,15 +56,10 @@ class Rotation:
         return x.net.output(layer, given.shape).reshape(x.shape)
 
 
-def rotations(graph: fx.Graph, left_out: Container[fx.Node]) -> dict[fx.Node, Rotation]:
+def rotations(graph: fx.Graph) -> dict[fx.Node, Rotation]:
     """By the sum that each ends in."""
     sums = graph.find_nodes(op="call_function", target=aten.add.Tensor)
-    return {
-        total: found
-        for total in sums
-        if (found := _rotation(total))
-        and not any(node in left_out or meta.UNPADDED.get(node) for node in (total, *found.inner))
-    }
+    return {total: found for total in sums if (found := _rotation(total))}
 
 
 def _rotation(total: fx.Node) -> Rotation | None:
@@ -84,7 +79,7 @@ def _rotation(total: fx.Node) -> Rotation | None:
                     and all(_repeats(table, width, interleaved) for table in (cos, sin))
                     and (heads := next((a for a in (-3, -2) if _is_heads(a, x, cos, sin)), None))
                 ):
-                    return Rotation(x, cos, sin, dtype, interleaved, heads == -2, inner)
+                    return Rotation(x, cos, sin, dtype, interleaved, heads == -2)
     return None
 
 
@@ -94,8 +89,7 @@ def _turn(turned: fx.Node, x: fx.Node) -> tuple[fx.Node, ...]:
         return ()
     if not isinstance(width := val(x).shape[-1], int) or not width or width % 2:
         return ()
-    # TensorRT-RTX 1.7 takes the interleaved layer's dynamic sizes to depend on data, and fails between loops.
-    if (parts := _woven(turned)) and all(isinstance(size, int) for size in val(x).shape):
+    if parts := _woven(turned):
         joins, pairs = [turned, turned.args[0]], (range(0, width, 2), range(1, width, 2))
     elif len(parts := _joined(turned)) == 2:
         joins, pairs = [turned], (range(width // 2), range(width // 2, width))

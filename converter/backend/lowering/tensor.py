@@ -68,6 +68,7 @@ class Net(Protocol):
     raw: TrtObject
     traces: dict[Hashable, tuple[fx.Graph, private.TreeSpec]]
     may_overwrite: bool
+    has_control_flow: bool
     mask_rows: Rows | None
 
     @property

@@ -86,6 +86,13 @@ def test_neighbours_that_turn_together_are_one_layer_at_a_fixed_shape(model):
     assert count(converts(model, X)) == 1
 
 
+def test_they_build_after_a_loop():
+    def forward(m, x):
+        return rotate(m.rnn(x)[0].unflatten(-1, (2, 8)).transpose(1, 2), PAIRED[:5], woven)
+
+    converts(Net(forward, rnn=nn.LSTM(16, 16, batch_first=True)), torch.randn(2, 5, 16))
+
+
 def test_they_build_between_two_loops_at_a_dynamic_shape():
     def block(x):
         return torch.nn.functional.scaled_dot_product_attention(y := rotate(x, in_pairs(x), woven), y, x)

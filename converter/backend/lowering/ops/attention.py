@@ -12,7 +12,7 @@ from ....ir.graph import at_most, statically_known
 from ....ir.traits import has_many_scores
 from ..layers import iota, reduce, take, take_clamped, where
 from ..numerics import is_number
-from ..query_blocks import in_blocks, is_fused, is_long
+from ..query_blocks import for_loop, in_blocks, is_fused, is_long
 from ..registry import rule
 from ..tensor import Scalar, Tensor
 from .matmul import product
@@ -95,7 +95,9 @@ def _in_blocks(
 ) -> Tensor:
     def block(rows: Tensor) -> Tensor:
         mask = _in_dtype_of(q, rows_of(rows))
-        y = _written_out(take(q, rows, -2), k, v, _past(rows, k) if causal else mask)
+        y = _written_out(
+            take(for_loop(q), rows, -2), for_loop(k), for_loop(v), _past(rows, k) if causal else mask
+        )
         return y if mask is None else _zero_hidden_rows(y, mask)
 
     return in_blocks(q.net, q.shape[-2], -2, block)

@@ -42,7 +42,7 @@ def cond(
     if _IN_BRANCH.get() and not all(net.sizes.fixed(x.shape) for x in operands if isinstance(x, Tensor)):
         # TensorRT-RTX 1.7 does not build nested conditionals of dynamic shapes, so both branches run.
         return [where(flag, a, b) for a, b in _pairs(_run(if_true, operands), _run(if_false, operands))]
-    conditional = net.raw.add_if_conditional()
+    conditional = net.layer("if_conditional")
     conditional.set_condition(flag.trt)
 
     def entered(x: Value) -> Value:
@@ -72,7 +72,7 @@ def while_loop(
     if not all(isinstance(x, Tensor) for x in initial):
         raise Unsupported("it carries a Python number; make that a tensor")
     net = current()
-    loop = net.raw.add_loop()
+    loop = net.layer("loop")
     carried = [loop.add_recurrence(x.trt) for x in initial]
     states = [net.output(layer, x.shape) for layer, x in zip(carried, initial)]
     loop.add_trip_limit(_flag(_run(test, [*states, *others])[0]).trt, net.trt.TripLimit.WHILE)
@@ -85,7 +85,7 @@ def while_loop(
 @rule(torch.ops.higher_order.map_impl)
 def map_(body: fx.GraphModule, stacks: Sequence[Tensor], others: Sequence[Value]) -> list[Tensor]:
     net, length = current(), stacks[0].shape[0]
-    loop, trips = net.raw.add_loop(), net.constant(length, torch.int32)
+    loop, trips = net.layer("loop"), net.constant(length, torch.int32)
     loop.add_trip_limit(trips.trt, net.trt.TripLimit.COUNT)
     items = [net.output(loop.add_iterator(x.trt), x.shape[1:]) for x in stacks]
     results = []

@@ -80,7 +80,7 @@ def _stack(tensors: Sequence[Tensor]) -> Tensor:
 def _loop(length: Tensor, counted: bool) -> TrtObject:
     """A loop of `length` steps, which either TensorRT counts or the loop itself."""
     net = length.net
-    loop = net.raw.add_loop()
+    loop = net.layer("loop")
     if counted:
         loop.add_trip_limit(length.trt, net.trt.TripLimit.COUNT)
     else:
