@@ -168,9 +168,10 @@ class _Weights:
                 node.replace_all_uses_with(first[id(tensor)])
         for node, _ in constants:
             graph.erase_node(node)
+        reserved = set(dir(traced))  # such as "graph"
         for node, tensor in self.nodes.items():
             if node.users:
-                node.op, node.target = "get_attr", unique(_attribute_name(node.target), attributes)
+                node.op, node.target = "get_attr", unique(_attribute_name(node.target, reserved), attributes)
                 attributes[node.target] = tensor
             else:
                 graph.erase_node(node)
@@ -193,15 +194,18 @@ class _Weights:
         return node
 
 
-def _attribute_name(name: str) -> str:
+def _attribute_name(name: str, reserved: set[str]) -> str:
     """`name`, changed where FX could not hold it. FX pastes names into Python source as they are."""
     name = re.sub(r'["\\\x00-\x1f]', "_", name)
     name = ".".join(f"{part}_" if keyword.iskeyword(part) else part for part in name.split("."))
-    while name.partition(".")[0] in _graph_module_members():  # such as "graph" and "_graph"
+    # A module gains private names, such as "_code", when its source is made.
+    while (first := name.partition(".")[0]) in reserved or (
+        first.startswith("_") and first in _with_source()
+    ):
         name = f"_{name}"
     return name
 
 
 @functools.cache
-def _graph_module_members() -> frozenset[str]:
+def _with_source() -> frozenset[str]:
     return frozenset(dir(fx.GraphModule(nn.Module(), fx.Graph())))

@@ -317,10 +317,11 @@ def _lean_fx() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lean_proxies() -> Iterator[None]:
-    """Spare the tracer its work on each tensor that changes nothing.
+    """Spare the tracer the work that changes nothing.
 
     It describes the tensor a second time, shows its own modes each size that it reads, and searches the
-    sizes for symbols even when it has none to find.
+    sizes and the finished graph for symbols even when there are none. It also wraps the functions given to
+    `fx.wrap`, for proxies that no model is shown here.
     """
 
     def track(*args: Any, **kwargs: Any) -> object:
@@ -334,6 +335,8 @@ def _lean_proxies() -> Iterator[None]:
         if _FINDERS:
             stack.enter_context(_replaced(symbolic_shapes, "_free_unbacked_symbols_with_path", find))
         stack.enter_context(_replaced(proxy_tensor, "track_tensor_tree", track))
+        stack.enter_context(_replaced(proxy_tensor, "dispatch_trace", torch.compiler.disable(proxies.trace)))
+        stack.enter_context(_replaced(private.symbolic_trace, "_patch_wrapped_functions", lambda _: None))
         stack.enter_context(_replaced(proxy_tensor, "proxy_call", functools.partial(proxies.call, _CALL)))
         if private.present("extract_tensor_metadata"):
             stack.enter_context(_replaced(proxy_tensor, "_extract_tensor_metadata", lambda *_: None))

@@ -78,6 +78,7 @@ HOMES = {
     "LocalSource": "torch._dynamo.source:LocalSource",
     # FX
     "call_module": "torch.nn:Module._wrapped_call_impl",
+    "symbolic_trace": "torch.fx._symbolic_trace",
     "Patcher": "torch.fx._symbolic_trace:_Patcher",
     "ProxyTensor": "torch.fx.experimental.proxy_tensor:_ProxyTensor",
     "enable_thunkify": "torch.fx.experimental.proxy_tensor:_enable_thunkify",

@@ -7,6 +7,7 @@ a third of tracing a CNN. Any call that has one of those is still left to PyTorc
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -18,6 +19,7 @@ from . import meta, private, shortcuts
 
 aten = torch.ops.aten
 
+_TRACE, _SYMBOLIC = proxy_tensor.dispatch_trace, (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LITERALS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format}
 #: The tracer puts other calls in their place.
 _REPLACED = (
@@ -71,6 +73,14 @@ def call(
     else:
         proxy_tensor.track_tensor_tree(result, fx.Proxy(node, tracer), constant=None, tracer=tracer)
     return result
+
+
+def trace(root: Callable[..., object], tracer: Raw, concrete_args: Raw = None) -> fx.GraphModule:
+    """In place of `dispatch_trace`, which is left to tidy the symbolic numbers, if there are any."""
+    graph = tracer.trace(root, concrete_args)
+    if not any(isinstance(meta.VAL.get(node), _SYMBOLIC) for node in graph.nodes):
+        return private.LazyGraphModule(tracer.root, graph)
+    return _TRACE(root, types.SimpleNamespace(root=tracer.root, trace=lambda *_: graph), concrete_args)
 
 
 def track(tracer: Raw, node: fx.Node, fake: torch.Tensor, value: torch.Tensor) -> None:

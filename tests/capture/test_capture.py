@@ -254,7 +254,7 @@ def test_the_callers_mode_changes_nothing(mode):
 
 
 def test_modules_may_have_any_name():
-    names = ["graph", "code", "a b", "class", "class_", "0", 'a"b', "a\\"]
+    names = ["graph", "code", "_code", "meta", "shape_env", "a b", "class", "class_", "0", 'a"b', "a\\"]
     model = nn.Sequential(collections.OrderedDict((name, nn.Linear(3, 3)) for name in names))
     x = torch.randn(2, 3)
     converts(model, x)

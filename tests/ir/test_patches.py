@@ -34,7 +34,7 @@ def process_state():
         vars(private.FakeTensorMode)["dispatch"],
         [
             vars(proxy_tensor)[name]
-            for name in ("proxy_call", "track_tensor_tree", "_extract_tensor_metadata")
+            for name in ("dispatch_trace", "proxy_call", "track_tensor_tree", "_extract_tensor_metadata")
         ],
         torch.backends.mha.get_fastpath_enabled,
         gc.isenabled(),
