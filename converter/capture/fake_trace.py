@@ -10,7 +10,7 @@ import contextlib
 import functools
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import fx, nn
@@ -26,7 +26,12 @@ from .inputs import Inputs
 from .tape import switches_mode
 
 #: The model is traced as this attribute of a wrapper.
-PREFIX = "model."
+_PREFIX = "model."
+
+
+def innermost_module(stack: Mapping[str, tuple[str, object]]) -> str:
+    """The path within the model of the last module on one of the tracer's stacks."""
+    return f"{[*stack.values()][-1][0]}".partition(_PREFIX)[2] if stack else ""
 
 
 def fake_trace(wrapper: nn.Module, inputs: Inputs) -> fx.GraphModule:
@@ -106,7 +111,7 @@ class _Weights:
 
     def __init__(self, root: nn.Module, mode: private.FakeTensorMode) -> None:
         self.mode = mode
-        modules = [(f"{path}.".removeprefix(PREFIX), module) for path, module in root.named_modules()]
+        modules = [(f"{path}.".removeprefix(_PREFIX), module) for path, module in root.named_modules()]
         self.slots = [
             (prefix, tables(module), key, tensor)
             for tables in (private.own_parameters, private.own_buffers)

@@ -10,7 +10,7 @@ from torch import fx
 from ..ir import meta
 from ..ir.graph import attribute, floats, new_module, origin, val, with_graph
 from .canonical import canonicalize
-from .fake_trace import PREFIX
+from .fake_trace import innermost_module
 from .functionalize import functionalize
 from .gradients import expand_gradients
 from .stand_ins import ORIGINALS
@@ -23,7 +23,7 @@ def normalize(module: fx.GraphModule, within: fx.Node | None = None) -> tuple[fx
     for node in module.graph.nodes:
         place = origin(node) if meta.ORIGIN.on(node) or within is None else origin(within)
         if not place.module and (stack := node.meta.get("nn_module_stack")) and within is None:
-            place = dataclasses.replace(place, module=f"{[*stack.values()][-1][0]}".partition(PREFIX)[2])
+            place = dataclasses.replace(place, module=innermost_module(stack))
         without_autocast, recorded = meta.WIDENED.get(node), meta.RECORDED.get(node)
         view, taken = meta.VIEW.get(node), meta.TAKEN.get(node)
         meta.reset(node, place, val(node))
@@ -39,12 +39,10 @@ def normalize(module: fx.GraphModule, within: fx.Node | None = None) -> tuple[fx
             node.target = ORIGINALS[node.target]
     mark_widened(module.graph, casts_back)
     for node in module.graph.find_nodes(op="get_attr"):
-        if (
-            not isinstance(val(node), torch.Tensor)
-            and node.users
-            and isinstance(attribute(node), fx.GraphModule)
-        ):
-            setattr(module, node.target, normalize(attribute(node), next(iter(node.users)))[0])
+        if isinstance(val(node), torch.Tensor):
+            continue
+        if isinstance(branch := attribute(node), fx.GraphModule) and node.users:
+            setattr(module, node.target, normalize(branch, next(iter(node.users)))[0])
             meta.VAL.pop(node)
     graph, written = functionalize(module.graph)
     expand_gradients(graph)

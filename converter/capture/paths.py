@@ -29,6 +29,7 @@ from ..ir.oracle import Oracle, Trial, from_data
 from ..ir.regions import Region
 from .arrivals import Arrival
 from .failures import DataDependent, depends_on_data, summary
+from .fake_trace import innermost_module
 from .guards import TOO_MANY, Guards
 from .joining import Narrower
 from .meeting import Path, differences, meet
@@ -293,8 +294,7 @@ class Paths(Oracle):
 
     def _module(self) -> str:
         """The path of the module that is running."""
-        stack = self.tape.tracer.module_stack
-        return f"{[*stack.values()][-1][0]}".partition("model.")[2] if stack else ""
+        return innermost_module(self.tape.tracer.module_stack)
 
     def _position(self) -> _Position:
         counts = len(self._steps), len(self._slots), len(self.assumed), len(self.env.fake_tensor_cache)

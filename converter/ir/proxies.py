@@ -13,13 +13,14 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import fx
 from torch.fx.experimental import proxy_tensor
+from torch.types import py_sym_types
 
 from ..core.aliases import Raw
 from . import meta, private, shortcuts
 
 aten = torch.ops.aten
 
-_TRACE, _SYMBOLIC = proxy_tensor.dispatch_trace, (torch.SymInt, torch.SymFloat, torch.SymBool)
+_TRACE = proxy_tensor.dispatch_trace
 _LITERALS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format}
 #: The tracer puts other calls in their place.
 _REPLACED = (
@@ -78,7 +79,7 @@ def call(
 def trace(root: Callable[..., object], tracer: Raw, concrete_args: Raw = None) -> fx.GraphModule:
     """In place of `dispatch_trace`, which is left to tidy the symbolic numbers, if there are any."""
     graph = tracer.trace(root, concrete_args)
-    if not any(isinstance(meta.VAL.get(node), _SYMBOLIC) for node in graph.nodes):
+    if not any(isinstance(meta.VAL.get(node), py_sym_types) for node in graph.nodes):
         return private.LazyGraphModule(tracer.root, graph)
     return _TRACE(root, types.SimpleNamespace(root=tracer.root, trace=lambda *_: graph), concrete_args)
 

@@ -57,7 +57,7 @@ def dispatch(
     kwargs: Mapping[str, object] | None = None,
 ) -> object:
     """In place of `FakeTensorMode.dispatch`, which is `otherwise`."""
-    if not kwargs and args and is_fixed(x := args[0]) and x.fake_mode is mode:
+    if (op in VIEWS or op in SHAPES) and not kwargs and is_fixed(x := args[0]) and x.fake_mode is mode:
         if op in VIEWS and _are_plain_numbers(args[1:]):
             return _view(op, *args)
         if (found := _by_rule(op, *args)) is not None:

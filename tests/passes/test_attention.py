@@ -124,16 +124,6 @@ def transposed_bias(x, real):
     return attend(x, x, x, bias.permute(3, 0, 1, 2) * x[..., :1] / x.shape[2] + real[:, None, None])
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2)])
-@pytest.mark.parametrize("fn", [relative_bias, transposed_bias])
-def test_a_bias_from_a_table_is_computed_for_a_block_of_queries(fn, precision, tolerance, monkeypatch):
-    monkeypatch.setattr(query_blocks, "_BLOCK", 4)
-    m = to_trt(Fn(fn).eval(), shapes(8192), precision=precision, verify=False)
-    assert m.report.activation_bytes < 8192 * 8192
-    for tokens in (1, 8, 11):
-        assert_matches(m, fn, randn(2, 2, tokens, 16), randn(2, tokens) > -0.5, tolerance=tolerance)
-
-
 def like_t5(x, real):
     scores = x @ x.mT / 4
     scores += by_distance(x) + torch.where(real[:, None, None], 0.0, LOWEST)
@@ -154,8 +144,8 @@ def by_einsum(x, real):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2)])
-@pytest.mark.parametrize("fn", [like_t5, with_heads_in_the_batch, by_einsum])
-def test_written_out_attention_with_a_full_bias_takes_blocks_too(fn, precision, tolerance, monkeypatch):
+@pytest.mark.parametrize("fn", [relative_bias, transposed_bias, like_t5, with_heads_in_the_batch, by_einsum])
+def test_a_bias_from_a_table_is_computed_for_a_block_of_queries(fn, precision, tolerance, monkeypatch):
     monkeypatch.setattr(query_blocks, "_BLOCK", 4)
     m = to_trt(Fn(fn).eval(), shapes(8192), precision=precision, verify=False)
     assert m.report.activation_bytes < 8192 * 8192

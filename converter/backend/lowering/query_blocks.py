@@ -51,7 +51,7 @@ def is_long(scores: Sequence[Size]) -> bool:
 
 def for_loop(x: Value) -> Value:
     """The builder fails where a layer in a loop reads the very output of another loop or of a conditional."""
-    if not isinstance(x, Tensor) or x.value is not None or not x.net.has_control_flow or x.dtype in BYTES:
+    if not isinstance(x, Tensor) or x.value is not None or x.dtype in BYTES:
         return x
     return x.net.output(x.net.layer("identity", x), x.shape)
 
