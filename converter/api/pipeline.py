@@ -271,6 +271,11 @@ def summarize(program: Program, model: str, precision: str, started: float) -> R
         seconds=time.perf_counter() - started,
         draws=draws(program),
         guards=tuple(guard.condition for guard in program.guards),
+        kernels=tuple(
+            dataclasses.replace(kernel, engine=index)
+            for index, engine in enumerate(engines)
+            for kernel in engine.kernels
+        ),
     )
 
 

@@ -14,6 +14,8 @@ from ..core.errors import BuildError, DeviceError, InputError
 from ..core.options import Options
 from ..core.profile import Profile
 from ..core.program import Binding, Engine
+from ..ir.meta import Origin
+from .listing import label_layers
 from .settings import check_settings, configure, timing_cache
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 _FIRST_SM = {"bf16": 80, "int4": 80, "fp8": 89, "fp4": 100}
 
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory", re.IGNORECASE)
+#: How the message that lists the kernels begins.
+_LISTING = "Layers:"
 
 
 def choose_backend(options: Options) -> _trt.Backend:
@@ -95,6 +99,8 @@ class Builder:
         self.memory: list[torch.Tensor] = []
         #: The calls that plugins make into PyTorch, in order (see `kernels`).
         self.plugins: dict[str, None] = {}
+        #: By number, where in the model each layer comes from.
+        self.origins: dict[int, Origin] = {}
         self._raw = self.backend.start("Builder", self.logger, recorder)
         self.network = self._raw.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self.config = self._raw.create_builder_config()
@@ -124,6 +130,7 @@ class Builder:
             for name, shapes in profile.shapes.items():
                 made.set_shape(name, *shapes)
             self.config.add_optimization_profile(made)
+        label_layers(self.network, self.backend.trt)
         logged = _log.lines = []
         errors, settings = self.take_errors(), self.options.builder
         with (
@@ -142,7 +149,7 @@ class Builder:
             who = gpu.describe_builder(self.backend.name, self.backend.version, self.targets)
             why = " ".join((fatal or errors)[:2])
             raise BuildError(f"{who} could not build the network: {why}\n{self._cure(errors)}")
-        activation_bytes, weight_bytes = self._memory_of(plan, logged)
+        activation_bytes, weight_bytes, listing = self._describe(plan, logged)
         return Engine(
             plan,
             tuple(inputs),
@@ -155,6 +162,7 @@ class Builder:
             layers=self.network.num_layers,
             plugins=tuple(self.plugins),
             version_compatible=settings.version_compatible,
+            listing=listing,
         )
 
     def _serialized(self) -> bytes | None:
@@ -176,17 +184,27 @@ class Builder:
 
         return spill.collected(produce)
 
-    def _memory_of(self, plan: bytes, log: list[str]) -> tuple[int, int]:
-        """The bytes of activations and of weights. Without a GPU, the log is the only place to learn them."""
+    def _describe(self, plan: bytes, log: list[str]) -> tuple[int, int, str]:
+        """The bytes of activations and of weights, and the list of kernels.
+
+        Without a GPU, the log is the only place to learn them.
+        """
         activations, weights = _figure(log, "Activation"), _figure(log, "Weights")
-        if activations is not None and weights is not None:
-            return activations, weights
-        # TensorRT may log only to the first logger in the process, which need not be ours.
+        listing = next((line for line in log if line.startswith(_LISTING)), None)
+        if activations is not None and weights is not None and listing is not None:
+            return activations, weights, listing
+        # Standard TensorRT may log only to the first logger in the process, which need not be ours.
         if not gpu.why_not(self.backend.name, self.targets, gpu.current()):
-            runtime = self.backend.start("Runtime", *_listeners(self.backend.trt))
+            trt = self.backend.trt
+            runtime = self.backend.start("Runtime", *_listeners(trt))
             runtime.engine_host_code_allowed = self.options.builder.version_compatible
             if (loaded := runtime.deserialize_cuda_engine(plan)) is not None:
-                return loaded.device_memory_size_v2, len(plan)
+                listing = loaded.create_engine_inspector().get_engine_information(
+                    trt.LayerInformationFormat.ONELINE
+                )
+                return loaded.device_memory_size_v2, len(plan) if weights is None else weights, listing
+        if activations is not None and weights is not None:
+            return activations, weights, ""
         raise BuildError(
             "This TensorRT did not log the engine's memory, so it is not supported. Use another."
         )
@@ -226,7 +244,7 @@ def _listeners(trt: TrtObject) -> tuple[TrtObject, TrtObject]:
 
     class Logger(trt.ILogger):
         def log(self, severity: TrtObject, message: str) -> None:
-            if severity != trt.ILogger.VERBOSE:
+            if severity != trt.ILogger.VERBOSE or message.startswith(_LISTING):
                 _log.lines.append(message)
 
     return Logger(), _trt.error_recorder(trt, lambda error: _log.errors.append(error))

@@ -19,7 +19,7 @@ from ..core.report import Fallback, GpuMemory, Memory, Split
 from ..core.sizes import Range
 from ..core.text import dtype_name
 from ..ir.graph import fake_mode, val
-from . import cached
+from . import cached, listing
 from .builder import Builder
 from .lowering import Failure, Network, lower
 from .support import Support, UnsupportedError
@@ -97,7 +97,16 @@ def build_network(
     updates = (layer for layer in network.layers if layer.kind == "KV_CACHE_UPDATE")
     in_place = {layer.outputs[0].name: layer.sources[0].name for layer in updates}
     ends = tuple({name: (shapes.min, shapes.max) for name, shapes in p.shapes.items()} for p in profiles)
-    return dataclasses.replace(engine, network=network, in_place=in_place, profiles=ends if ends[1:] else ())
+    engine = dataclasses.replace(engine, network=network, in_place=in_place, profiles=ends if ends[1:] else ())
+    return with_kernels(engine, builder, profiles[0])
+
+
+def with_kernels(engine: Engine, builder: Builder, profile: Profile) -> Engine:
+    """With its list of kernels read, for the usual shapes of `profile`."""
+    usual = {name: shapes.opt for name, shapes in profile.shapes.items()}
+    kernels = listing.kernels(engine.listing, builder.network, builder.backend.trt, usual, builder.origins)
+    builder.take_errors()  # from asking for shapes
+    return dataclasses.replace(engine, listing="", kernels=kernels)
 
 
 def bindings(names: Sequence[str], tensors: Sequence[torch.Tensor], guards: Guards) -> tuple[Binding, ...]:

@@ -42,6 +42,7 @@ def configure(config: TrtObject, trt: TrtObject, options: Options) -> None:
         "SPARSE_WEIGHTS": settings.sparse_weights,
         "VERSION_COMPATIBLE": settings.version_compatible,
     }
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # or the builder lists only kernels' names
     config.clear_flag(trt.BuilderFlag.TF32)
     for name in filter(flags.get, flags):
         config.set_flag(getattr(trt.BuilderFlag, name))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from .aliases import Json
 from .errors import CheckError
 from .growing import Growing
+from .kernels import Kernel
 from .sizes import Guard, Range, Size
 from .sweep import Sweep
 
@@ -70,6 +71,10 @@ class Engine(Growing):
     sweep: Sweep | None = None
     #: If the plan has several optimization profiles: in each, the least and most shape of each dynamic input.
     profiles: tuple[dict[str, tuple[tuple[int, ...], tuple[int, ...]]], ...] = ()
+    #: The builder's list of kernels, as text. It is kept only in the cache, and read into `kernels`.
+    listing: str = field(default="", repr=False)
+    #: They are saved with the report.
+    kernels: tuple[Kernel, ...] = field(default=(), repr=False, compare=False)
 
     def profile_for(self, shapes: Sequence[Sequence[int]]) -> int:
         """The first profile that takes these shapes of the inputs. If none does, TensorRT will say so."""

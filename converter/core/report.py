@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 import typing
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from dataclasses import dataclass
 from .aliases import Json
 from .errors import FormatError
 from .growing import Growing
+from .kernels import Kernel, totals
 from .text import memory, plural, table
 
 #: A report is printed in at most so many lines, of so many characters.
 _SCREEN, _LONGEST_LINE = 32, 200
+_NO_TENSOR_CORES = "in fp32, which leaves the tensor cores idle; precision='fp16' or tf32=True uses them"
 
 
 @dataclass(frozen=True)
@@ -243,6 +246,12 @@ class Report(Growing):
     draws: bool = False
     #: None without a budget for the GPU.
     gpu: GpuMemory | None = None
+    #: One for each launch, in order. A model that an earlier release saved has none.
+    kernels: tuple[Kernel, ...] = dataclasses.field(default=(), repr=False)
+
+    @property
+    def title(self) -> str:
+        return f"{self.model} in {self.precision}, built by {self.builder}"
 
     @property
     def gpu_bytes(self) -> int | None:
@@ -270,8 +279,9 @@ class Report(Growing):
             ("quantized", ", ".join(self.quantized)),
             ("tuned", _as_argument(self.pins)),
             ("kept", _kept_by_reason(self.kept)),
-            ("matrix work", "" if list(self.matrix_flops) == ["fp32"] == [self.precision] else shares),
+            ("matrix work", _NO_TENSOR_CORES if list(self.matrix_flops) == ["fp32"] == [self.precision] else shares),
             ("layers", f"{self.layers:,}"),
+            ("kernels", totals(self.kernels) if self.kernels else ""),
             ("weights", memory(self.weight_bytes)),
             ("", "" if self.weight_budget is None else f"streamed beyond {memory(self.weight_budget)}"),
             ("swappable", memory(self.swappable_bytes) if self.swappable_bytes else ""),
@@ -321,7 +331,10 @@ class Report(Growing):
             for label, lines in blocks
             for i, line in enumerate(_first(lines, most))
         ]
-        return "\n  ".join([f"{self.model} in {self.precision}, built by {self.builder}", *table(rows)])
+        return "\n  ".join([self.title, *table(rows)])
+
+
+_annotations = functools.cache(typing.get_type_hints)
 
 
 def _restore(kind: object, data: Json) -> Json:
@@ -330,7 +343,7 @@ def _restore(kind: object, data: Json) -> Json:
     if data is None:
         return None
     if dataclasses.is_dataclass(kind):
-        fields = typing.get_type_hints(kind)
+        fields = _annotations(kind)
         return kind(**{name: _restore(fields[name], data[name]) for name in data.keys() & fields})  # type: ignore[operator]
     if typing.get_origin(kind) is tuple:
         return tuple(_restore(inner[0], item) for item in data)

@@ -23,6 +23,13 @@ def memory(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def quantity(count: float) -> str:
+    for unit, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f}"
+
+
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
     """One line for each row, with the columns aligned."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]

@@ -180,7 +180,7 @@ class _Namer:
     """Names layers `<module path>/<operator>`, with a number from the second of a name on."""
 
     def __init__(self, net: Network) -> None:
-        self._raw, self._named = net.raw, 0
+        self._raw, self._origins, self._named = net.raw, net.builder.origins, 0
         self._counts: collections.Counter[str] = collections.Counter()
 
     def name_new_layers(self, node: fx.Node) -> None:
@@ -192,4 +192,5 @@ class _Namer:
             count = self._counts[stem]
             self._counts[stem] += 1
             self._raw.get_layer(index).name = f"{stem}#{count}" if count else stem
+            self._origins[index] = origin(node)
         self._named = self._raw.num_layers

@@ -75,7 +75,8 @@ def _hints(kind: Raw) -> dict[str, Raw]:
 
 def _added(kind: type[_Owner]) -> list[dataclasses.Field[object]]:
     fields = list(dataclasses.fields(kind))
-    return fields[[field.name for field in fields].index(_FORMAT_1_ENDS[kind]) + 1 :]
+    later = fields[[field.name for field in fields].index(_FORMAT_1_ENDS[kind]) + 1 :]
+    return [field for field in later if field.compare]
 
 
 def _set_on(owner: _Owner) -> dict[str, object]:
