@@ -17,5 +17,8 @@ if python3 -c 'import sys; sys.exit(sys.version_info[:2] != (3, 10))'; then
     # That torch loads cuDSS, which JetPack lacks. Its dependencies would shadow JetPack's cuBLAS.
     .venv/bin/pip install --no-deps nvidia-cudss-cu12==0.7.1.6 'numpy<2'
     ln -sf ../../nvidia/cu12/lib/libcudss.so.0 .venv/lib/python3.10/site-packages/torch/lib/
+elif grep -q tegra234 /proc/device-tree/compatible; then
+    # An Orin on JetPack 7. torch from PyPI is built for CUDA 13.0, and has no kernels for it.
+    .venv/bin/pip install --index-url https://download.pytorch.org/whl/cu132 torch torchvision
 fi
 .venv/bin/pip install --editable ".[vision]"

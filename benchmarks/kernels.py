@@ -49,7 +49,9 @@ def one(name: str, route: str, dynamic: bool = False, batch: int = 1, target: st
     if route == OURS:
         options = {"precision": "int8", "calibration": [list(inputs)]} if int8 else {"precision": "fp16"}
         shapes = ranges or list(inputs)
-        engine = to_trt(case.model, shapes, io_dtype="fp16", target=target, verify=False, **options).engines[0]
+        engine = to_trt(case.model, shapes, io_dtype="fp16", target=target, verify=False, **options).engines[
+            0
+        ]
     elif route == ONNX:
         engine = through_onnx(case.model.half(), halves, ranges=ranges, int8=int8, target=(target,))
     else:
@@ -79,17 +81,23 @@ def summary(rows: list[Row]) -> list[str]:
 def as_table(rows: list[Row]) -> list[str]:
     routes = list(dict.fromkeys(row["route"] for row in rows))
     cells = {
-        (row["model"], row["route"]): "fails" if "error" in row else f"{row['launches']}, {row['bytes'] / 2**20:.1f}"
+        (row["model"], row["route"]): "fails"
+        if "error" in row
+        else f"{row['launches']}, {row['bytes'] / 2**20:.1f}"
         for row in rows
     }
     models = dict.fromkeys(row["model"] for row in rows)
-    return table([["launches, MiB", *routes], *([m, *(cells.get((m, r), "") for r in routes)] for m in models)])
+    return table(
+        [["launches, MiB", *routes], *([m, *(cells.get((m, r), "") for r in routes)] for m in models)]
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"default: {', '.join(NAMES)}")
-    parser.add_argument("--dynamic", action="store_true", help=f"batches to {MAX_BATCH}, texts to {MAX_TOKENS}")
+    parser.add_argument(
+        "--dynamic", action="store_true", help=f"batches to {MAX_BATCH}, texts to {MAX_TOKENS}"
+    )
     parser.add_argument("--batch", type=int, default=1, metavar="N", help="times the usual batch")
     parser.add_argument("--target", default="sm86", metavar="SM", help="default: sm86")
     parser.add_argument("--lists", action="store_true", help="print each engine's kernels")

@@ -1,4 +1,4 @@
-"""The engine beside PyTorch: same GPU, same inputs, same precision."""
+"""The engine beside PyTorch on the same GPU and inputs: in the same precision, and at PyTorch's defaults."""
 
 from __future__ import annotations
 
@@ -45,6 +45,8 @@ class Benchmark:
     pytorch: Timing | None = None
     gpu: str | None = None
     note: str = ""
+    #: The model in its own dtypes, with PyTorch's settings as they are. Those let convolutions use TF32.
+    pytorch_defaults: Timing | None = None
 
     @property
     def speedup(self) -> float | None:
@@ -64,13 +66,21 @@ class Benchmark:
                 f"{t.throughput:,.0f}/s",
                 memory(t.peak_bytes),
             )
-            for name, t in (("TensorRT", self.engine), ("PyTorch", self.pytorch))
+            for name, t in (
+                ("TensorRT", self.engine),
+                ("PyTorch", self.pytorch),
+                ("PyTorch, at its defaults", self.pytorch_defaults),
+            )
             if t is not None
         ]
         if rows:
             lines += table([(self.gpu, "median", "p99", "throughput", "peak memory"), *rows])
         if self.speedup:
             lines.append(f"Speed-up: {self.speedup:.2f}×")
+        if self.engine and self.pytorch_defaults:
+            lines[-1] += (
+                f", and {self.pytorch_defaults.median_ms / self.engine.median_ms:.2f}× over the defaults"
+            )
         return "\n".join([*lines, self.note]).strip()
 
 
@@ -90,10 +100,7 @@ def benchmark(
     converted, inputs = to_trt(model, input_shape, **options), read_inputs(model, input_shape)
     report = converted.report
     dtype = _TORCH_DTYPES.get(report.precision)
-    weights = sum(
-        t.numel() * (dtype.itemsize if dtype and t.is_floating_point() else t.itemsize)
-        for t in (*model.parameters(), *model.buffers())
-    )
+    weights = _weight_bytes(model, dtype)
     if reason := next(filter(None, map(cuda_torch.why_unusable, converted.engines)), None):
         return Benchmark(report, weights, note=f"Latency and throughput need a GPU. {reason}")
 
@@ -107,23 +114,36 @@ def benchmark(
     result = Benchmark(report, weights, engine, gpu=cuda.get_device_name())
     if report.precision in ("int8", "fp8"):
         result = dataclasses.replace(result, note="PyTorch ran in fp16.")
-    try:
+
+    def time_pytorch(dtype: torch.dtype | None) -> Timing:
+        """In `dtype`, or in the model's own."""
         eager = private_copy(model).to(cuda_torch.device_of(tensors), dtype)
-        cast = {name: t.to(dtype) if dtype and t.is_floating_point() else t for name, t in tensors.items()}
+        own = {name: t.to(examples[name].dtype) for name, t in tensors.items()}
+        cast = {name: t.to(dtype) if dtype and t.is_floating_point() else t for name, t in own.items()}
+        held = _weight_bytes(model, dtype)
+        return measure(lambda: inputs.calling.call(eager, cast), rows, held, warmup, runs)
+
+    try:
         with float32_math("tf32" if report.precision == "tf32" else "ieee"):
-            timing = measure(lambda: inputs.calling.call(eager, cast), rows, weights, warmup, runs)
-    except RuntimeError as error:  # out of memory, above all: the engine's figures still stand
-        why = str(error).partition("\n")[0][:200]
-        return dataclasses.replace(result, note=f"PyTorch could not run the model on this GPU: {why}")
-    return dataclasses.replace(result, pytorch=timing)
+            result = dataclasses.replace(result, pytorch=time_pytorch(dtype))
+        return dataclasses.replace(result, pytorch_defaults=time_pytorch(None))
+    except RuntimeError as error:  # out of memory, above all: the figures so far still stand
+        why, how = str(error).partition("\n")[0][:200], " at its defaults" * bool(result.pytorch)
+        note = f"{result.note} PyTorch could not run the model{how} on this GPU: {why}"
+        return dataclasses.replace(result, note=note.strip())
+
+
+def _weight_bytes(model: nn.Module, dtype: torch.dtype | None) -> int:
+    return sum(
+        t.numel() * (dtype.itemsize if dtype and t.is_floating_point() else t.itemsize)
+        for t in (*model.parameters(), *model.buffers())
+    )
 
 
 def measure(call: Callable[[], object], rows: int, held_bytes: int, warmup: int, runs: int) -> Timing:
-    """Time each call alone with CUDA events. `held_bytes` is GPU memory that it holds between calls."""
+    """Time each call alone with CUDA events, on the current stream. Between calls it holds `held_bytes`."""
     times = []
-    cuda.synchronize()  # The inputs were made on another stream.
-    # On the default stream TensorRT adds synchronizations, which would be timed with it.
-    with torch.no_grad(), cuda.stream(cuda.Stream()):
+    with torch.no_grad():
         for _ in range(warmup):
             call()
         cuda.synchronize()

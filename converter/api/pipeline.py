@@ -19,6 +19,7 @@ from ..backend.engine import Built, Piece, bindings, build_engine, lower_piece
 from ..backend.fallback.partition import partition
 from ..backend.fallback.steps import build_steps, left_in_pytorch
 from ..backend.gpu_budget import OnHost, build_within_gpu_budget
+from ..backend.lowering.optional import optional_forms
 from ..backend.support import Support, warn_of_int8_activations
 from ..backend.weights import share_weight_budget
 from ..capture import Capture, capture
@@ -28,7 +29,7 @@ from ..capture.outputs import keep_outputs
 from ..capture.state import initial_bytes
 from ..core import gpu, progress
 from ..core.aliases import Raw
-from ..core.errors import BuildError, CaptureError, InputError, VerificationError
+from ..core.errors import BuildError, CaptureError, InputError, VerificationError, warn
 from ..core.options import Options
 from ..core.program import Binding, Program
 from ..core.report import Report, Verification
@@ -48,7 +49,7 @@ from ..runtime.module.weights import fingerprint, with_weights
 from ..verification.comparison import Comparison
 from ..verification.conversion import check_range, verify_conversion, verify_distance
 from ..verification.layers import compare_layers
-from ..verification.randomness import Comparable, draws
+from ..verification.randomness import Comparable, has_random_fills
 from ..verification.reference import Eager
 from ..verification.swapped import with_other_weights
 from .smaller import KeptEngines, smaller_input_shape
@@ -65,6 +66,28 @@ def convert(model: nn.Module, input_shape: Raw, options: Options, like: OnHost |
         check_allocatable(captured.graph, options.verify and options.gpu_budget is None)
     captured = run_passes(captured, options)
     warn_of_int8_activations(captured.graph.graph, choose_backend(options))
+    try:
+        return _build_and_verify(model, input_shape, captured, options, like, started)
+    except (BuildError, VerificationError) as error:
+        # With no GPU, a mismatch is a fault in the network and not in TensorRT's kernels.
+        by_tensorrt = isinstance(error, BuildError) or gpu.current() is not None
+        if not by_tensorrt or not (forms := optional_forms(captured.graph.graph, options)):
+            raise
+        why = str(error).partition("\n")[0]
+    plainer = dataclasses.replace(options, attention_layer=False, skips_arms=False)
+    program = _build_and_verify(model, input_shape, captured, plainer, like, started)
+    warn(f"The engine was built again without {' and '.join(forms)}, and may be slower. At first: {why}")
+    return program
+
+
+def _build_and_verify(
+    model: nn.Module,
+    input_shape: Raw,
+    captured: Capture,
+    options: Options,
+    like: OnHost | None,
+    started: float,
+) -> Program:
     with_weights_as_inputs, outside = swappable.as_inputs(captured)
     with _asking_pytorch_why(captured, options):
         built, tiles = _build(with_weights_as_inputs, options, like)
@@ -269,7 +292,8 @@ def summarize(program: Program, model: str, precision: str, started: float) -> R
         activation_bytes=(max if program.on_host else sum)(engine.activation_bytes for engine in engines),
         weight_bytes=sum(engine.weight_bytes for engine in engines),
         seconds=time.perf_counter() - started,
-        draws=draws(program),
+        draws=has_random_fills(program),
+        seeded=program.takes_seed,
         guards=tuple(guard.condition for guard in program.guards),
         kernels=tuple(
             dataclasses.replace(kernel, engine=index)

@@ -14,7 +14,7 @@ from ..capture import Capture
 from ..capture.guards import Guards
 from ..core.options import Options
 from ..core.profile import Profile
-from ..core.program import Binding, Engine, TorchPiece
+from ..core.program import SEED, Binding, Engine, TorchPiece
 from ..core.report import Fallback, GpuMemory, Memory, Split
 from ..core.sizes import Range
 from ..core.text import dtype_name
@@ -22,6 +22,7 @@ from ..ir.graph import fake_mode, val
 from . import cached, listing
 from .builder import Builder
 from .lowering import Failure, Network, lower
+from .profiles import profiles_for
 from .support import Support, UnsupportedError
 
 
@@ -76,10 +77,11 @@ def build_engine(piece: Piece, options: Options, guards: Guards) -> Engine:
         dataclasses.replace(end, dtype="float32") if end.dtype == "float64" else end
         for end in bindings(piece.outputs, val(graph.output_node().args[0]), guards)
     )
-    each = [Profile.of(inputs, {**guards.axes, **axes}) for axes in guards.profiles or [{}]]
-    profiles = [profile for index, profile in enumerate(each) if profile not in each[:index]]
+    profiles = profiles_for(graph, inputs, guards)
+    usual = Profile.of(inputs, {**guards.axes, **next(iter(guards.profiles), {})})
     network = simulator.read(builder.network, builder.backend.trt, builder.memory)
-    return build_network(builder, network, inputs, outputs, *profiles)
+    inputs += (SEED,) * any(wire.name == SEED.name for wire in network.inputs)
+    return build_network(builder, network, inputs, outputs, *profiles, usual=usual)
 
 
 def build_network(
@@ -88,8 +90,12 @@ def build_network(
     inputs: Sequence[Binding],
     outputs: Sequence[Binding],
     *profiles: Profile,
+    usual: Profile | None = None,
 ) -> Engine:
-    """The engine for the builder's network, which has been read back as `network`."""
+    """The engine for the builder's network, which has been read back as `network`.
+
+    Its kernels are counted at the `opt` shapes of `usual`, or else of the first profile.
+    """
     if (cache := builder.options.cache) is None:
         engine = builder.build(inputs, outputs, *profiles)
     else:
@@ -97,8 +103,10 @@ def build_network(
     updates = (layer for layer in network.layers if layer.kind == "KV_CACHE_UPDATE")
     in_place = {layer.outputs[0].name: layer.sources[0].name for layer in updates}
     ends = tuple({name: (shapes.min, shapes.max) for name, shapes in p.shapes.items()} for p in profiles)
-    engine = dataclasses.replace(engine, network=network, in_place=in_place, profiles=ends if ends[1:] else ())
-    return with_kernels(engine, builder, profiles[0])
+    engine = dataclasses.replace(
+        engine, network=network, in_place=in_place, profiles=ends if ends[1:] else ()
+    )
+    return with_kernels(engine, builder, usual or profiles[0])
 
 
 def with_kernels(engine: Engine, builder: Builder, profile: Profile) -> Engine:

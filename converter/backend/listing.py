@@ -11,6 +11,7 @@ number there. A dynamic size is listed as -1, so its value is taken from the ten
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import re
@@ -23,8 +24,12 @@ from ..ir.meta import Origin
 
 Shape = tuple[int, ...]
 
-_STEP = re.compile(r"^Name: (.*?), LayerType: (\w+), (.*?)(?=^Name: |^I/O Tensors:|^Bindings:|\Z)", re.M | re.S)
-_TENSOR = re.compile(r"\{ Name: (.*?), (?:Location: \w+, )?Dimensions: \[([-\d,]*)\],.*?Datatype: ([^,}]*)", re.S)
+_STEP = re.compile(
+    r"^Name: (.*?), LayerType: (\w+), (.*?)(?=^Name: |^I/O Tensors:|^Bindings:|\Z)", re.M | re.S
+)
+_TENSOR = re.compile(
+    r"\{ Name: (.*?), (?:Location: \w+, )?Dimensions: \[([-\d,]*)\],.*?Datatype: ([^,}]*)", re.S
+)
 #: Standard TensorRT lists the weights of a convolution apart from its inputs.
 _WEIGHTS = re.compile(r'\{"Type": "(\w+)", "Count": (\d+)\}')
 _LAYER_NUMBER = re.compile(r"(?:^|[\x1e\x1f])\[(\d+): ")
@@ -92,7 +97,9 @@ class _Step:
 
 @functools.cache
 def _type(text: str) -> tuple[str, int]:
-    return next(((name, bits) for words, name, bits in _TYPES if re.search(words, text, re.I)), ("float32", 32))
+    return next(
+        ((name, bits) for words, name, bits in _TYPES if re.search(words, text, re.I)), ("float32", 32)
+    )
 
 
 def _tensors(text: str) -> list[_Tensor]:
@@ -112,39 +119,56 @@ def _steps(listing: str) -> Iterator[_Step]:
 
 
 @dataclass(frozen=True)
-class _Extent:
-    """A tensor's elements, as the product of its fixed sizes times that of its dynamic ones."""
+class _Known:
+    """A tensor whose shape is known. `dims` has -1 for each of its sizes that is dynamic."""
 
-    fixed: int
-    dynamic: int
-    dynamic_axes: int
-
-    @classmethod
-    def of(cls, dims: Shape, actual: Shape) -> _Extent:
-        dynamic = [abs(size) for listed, size in zip(dims, actual) if listed < 0]
-        return cls(math.prod(size for size in dims if size >= 0), math.prod(dynamic), len(dynamic))
+    shape: Shape
+    dims: Shape
+    #: Unlike indices and counters, which are int32 or int64.
+    is_data: bool
 
     @property
-    def elements(self) -> int:
-        return self.fixed * self.dynamic
+    def dynamic(self) -> list[int]:
+        return [size for size, listed in zip(self.shape, self.dims) if listed < 0]
 
 
-def _extent(dims: Shape, candidates: Sequence[_Extent]) -> _Extent:
-    """That of a kernel's tensor, which is one of the `candidates` in another layout.
+def _resolve(tensor: _Tensor, candidates: Sequence[_Known]) -> _Known:
+    """The shape of a kernel's tensor, which is taken to be one of the `candidates` in some layout.
 
-    With a batch of 8, (-1, 30, 16) has 8 for its -1. Flattened to (-1, 16), it has 240. With its channels
-    padded, as in (-1, 4, 32, 32) for (-1, 3, 32, 32), no count of elements fits, and the 8 carries over.
+    Given (8, 30, 16) with a dynamic batch, (-1, 16, 30) and (-1, 16) have as many elements. (-1, 32, 16) is
+    padded, so the 8 carries over.
     """
-    own = _Extent.of(dims, dims)
-    if not own.dynamic_axes or not own.fixed or not (dynamic := [c for c in candidates if c.dynamic_axes]):
-        return own
+    dims, is_data = tensor.dims, tensor.dtype not in ("int32", "int64")
+    fixed = [size for size in dims if size >= 0]
+    if len(fixed) == len(dims) or 0 in fixed or not candidates:
+        return _Known(tuple(map(abs, dims)), dims, is_data)
 
-    def fit(other: _Extent) -> tuple[bool, ...]:
-        same_axes = other.dynamic_axes == own.dynamic_axes
-        return other.fixed == own.fixed and same_axes, other.fixed % own.fixed == 0, same_axes
+    def fit(other: _Known) -> tuple[int, bool]:
+        """How well it fits, and whether it then has as many elements."""
+        pairs = list(zip(dims, other.dims)) if len(dims) == len(other.dims) else None
+        others = [size for size in other.dims if size >= 0]
+        if is_data != other.is_data:
+            return 0, False
+        if sorted(others) == sorted(fixed):
+            return 6 + (pairs is not None) + (dims == other.dims), True
+        if pairs and all(own == -1 or own == size for own, size in zip(dims, other.shape)):
+            return 2 + 2 * all(own in (-1, listed) for own, listed in pairs), True
+        if (
+            pairs
+            and sum(a != b for a, b in pairs) == 1
+            and all(a == b or 0 < b < a <= b + 32 for a, b in pairs)
+        ):
+            return 5, False
+        if pairs and all(a in (b, 1) for a, b in pairs):  # reduced, as to a norm's statistics
+            return 4, False
+        if not collections.Counter(fixed) - collections.Counter(others):
+            return 3, True
+        return (1, True) if math.prod(others) % math.prod(fixed) == 0 else (0, False)
 
-    best = max(dynamic, key=fit)
-    return _Extent(own.fixed, best.elements // own.fixed if fit(best)[1] else best.dynamic, own.dynamic_axes)
+    best = max(candidates, key=fit)
+    rest = math.prod(best.shape) // math.prod(fixed) if fit(best)[1] else math.prod(best.dynamic)
+    sizes = iter([rest, *[1] * len(dims)])
+    return _Known(tuple(size if size >= 0 else next(sizes) for size in dims), dims, is_data)
 
 
 class _Layers:
@@ -153,32 +177,35 @@ class _Layers:
     def __init__(self, network: TrtObject, trt: TrtObject, inputs: Mapping[str, Shape]) -> None:
         self._network, self._trt = network, trt
         #: Those of the dynamic tensors, by name.
-        self.extents: dict[str, _Extent] = {}
-        self._shapes: dict[str, Shape] = {}
+        self.known: dict[str, _Known] = {}
         if not inputs:
             return
         tensors = {t.name: t for index in range(network.num_layers) for t in self._ends(index)}
         declared = {name: _dims(tensor) for name, tensor in tensors.items()}
         for name in inputs.keys() & tensors.keys():
             tensors[name].shape = inputs[name]
-        self._shapes = {name: _dims(tensors[name]) for name, dims in declared.items() if -1 in dims}
-        self.extents = {name: _Extent.of(declared[name], shape) for name, shape in self._shapes.items()}
+        for name in (name for name, dims in declared.items() if -1 in dims):
+            is_data = tensors[name].dtype.name not in ("INT32", "INT64")
+            self.known[name] = _Known(tuple(map(abs, _dims(tensors[name]))), declared[name], is_data)
         for name in inputs.keys() & tensors.keys():
             tensors[name].shape = declared[name]
 
     def _ends(self, index: int) -> list[TrtObject]:
         """A layer's outputs, then its inputs."""
         layer = self._network.get_layer(index)
-        ends = [*map(layer.get_output, range(layer.num_outputs)), *map(layer.get_input, range(layer.num_inputs))]
+        ends = [
+            *map(layer.get_output, range(layer.num_outputs)),
+            *map(layer.get_input, range(layer.num_inputs)),
+        ]
         return [tensor for tensor in ends if tensor is not None]
 
     def _shape(self, tensor: TrtObject) -> Shape:
-        return tuple(map(abs, self._shapes.get(tensor.name) or _dims(tensor)))
+        return self.known[tensor.name].shape if tensor.name in self.known else tuple(map(abs, _dims(tensor)))
 
-    def candidates(self, layers: Sequence[int]) -> list[_Extent]:
+    def candidates(self, layers: Sequence[int]) -> list[_Known]:
         """The dynamic tensors at these layers, from the last back."""
         names = (t.name for index in sorted(layers, reverse=True) for t in self._ends(index))
-        return [self.extents[name] for name in names if name in self.extents] if self.extents else []
+        return [self.known[name] for name in names if name in self.known] if self.known else []
 
     def kind(self, index: int) -> str:
         return self._trt.ILayer.type.__get__(self._network.get_layer(index)).name
@@ -221,24 +248,27 @@ def kernels(
     `origins` has the place of each layer, by number. A layer that has none stands for a module of its name.
     """
     steps, layers = list(_steps(listing)), _Layers(network, trt, inputs)
-    looped, known, found = _in_loops(steps), dict(layers.extents), []
-    uncounted = {index for step in steps for index in step.layers}
+    looped, known, found = _in_loops(steps), dict(layers.known), []
+    # A product's layer is also named by the small kernels that prepare its operands, which do not do its
+    # work.
+    by_work = sorted(steps, key=lambda step: step.kind != "kgen" or "_mha" in step.name)
+    worker = {index: step.name for step in by_work for index in step.layers}
 
-    def size(tensor: _Tensor, candidates: Sequence[_Extent]) -> int:
-        extent = _extent(tensor.dims, [known[tensor.name]] if tensor.name in known else candidates)
-        if extent.dynamic_axes:
-            known[tensor.name] = extent
-        return -(-extent.elements * tensor.bits // 8)
+    def size(tensor: _Tensor, candidates: Sequence[_Known]) -> int:
+        if (whole := known.get(tensor.name)) and whole.dims != tensor.dims:  # a view of it, or of a part
+            elements = math.prod(whole.shape)
+            candidates = [*(c for c in candidates if math.prod(c.shape) <= elements), whole]
+        resolved = whole if whole and whole.dims == tensor.dims else _resolve(tensor, candidates)
+        if resolved.dynamic:
+            known.setdefault(tensor.name, resolved)
+        return -(-math.prod(resolved.shape) * tensor.bits // 8)
 
-    # A product's layer is also named by the small kernels that prepare its operands. The last does the work.
-    works = {index: step.name for step in sorted(steps, key=lambda s: s.kind != "kgen") for index in step.layers}
     for position, step in enumerate(steps):
         candidates = layers.candidates(step.layers) + [known[t.name] for t in step.inputs if t.name in known]
         read, written = (sum(size(t, candidates) for t in side) for side in (step.inputs, step.outputs))
         if not step.launches:
             continue
-        flops = {i: layers.flops(i) if works[i] == step.name and i in uncounted else 0 for i in step.layers}
-        uncounted -= {index for index in flops if flops[index]}
+        flops = {index: layers.flops(index) if worker[index] == step.name else 0 for index in step.layers}
         # The main layer has the most arithmetic. Without any it is the last, as a norm is after a sum.
         ranked = sorted(flops, key=lambda i: (flops[i], layers.kind(i) not in _INCIDENTAL, i), reverse=True)
         places = [origins.get(index) or Origin(network.get_layer(index).name) for index in ranked]

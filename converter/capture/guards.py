@@ -65,6 +65,10 @@ class Guards:
                     "Change that line to work for any size, or give the axis one size."
                 )
 
+    def hold_at(self, sizes: Sizes) -> bool:
+        values = {symbol: sympy.Integer(sizes[axis]) for symbol, axis in self.names.items()}
+        return all(guard.xreplace(values) is not sympy.false for guard, _, _ in self._all())
+
     def left_out(self) -> dict[tuple[str, int], set[str]]:
         """The lines with a branch of which only one side is followed, and the axes in its condition."""
         return {

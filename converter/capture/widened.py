@@ -66,7 +66,8 @@ def mark_widened(graph: fx.Graph, back: Collection[fx.Node]) -> None:
     #: For each node in a stretch, the modules in which that may end.
     opened: dict[fx.Node, set[str | None]] = {}
     for node in graph.nodes if casts else ():
-        before = set().union(*(opened.get(source, ()) for source in node.all_input_nodes))
+        sources = (x for x in node.all_input_nodes if not (x in casts and _reads_the_original(node, x)))
+        before = set().union(*(opened.get(source, ()) for source in sources))
         if node in casts:
             if node not in back and len(node.all_input_nodes) == 1:  # or it is `type_as(x)` or `to(x)`
                 module = origin(node).module
@@ -83,6 +84,18 @@ def mark_widened(graph: fx.Graph, back: Collection[fx.Node]) -> None:
             closed[node] = set().union(*(closed.get(user, ()) for user in node.users))
             if opened[node] & closed[node]:
                 meta.WIDENED.set(node, True)
+
+
+def _reads_the_original(user: fx.Node, cast: fx.Node) -> bool:
+    """A cast that does nothing returns the very tensor, so its caller's later uses follow it in the graph.
+
+    In `x + attend(norm(x))`, the `x.float()` inside `norm` is for the norm, and not for the sum.
+    """
+
+    def inside(node: fx.Node) -> bool:
+        return f"{origin(node).module}.".startswith(f"{origin(cast).module}.".lstrip("."))
+
+    return not inside(user) and any(map(inside, cast.users))
 
 
 def _stays_fp32(cast: fx.Node) -> bool:

@@ -18,6 +18,7 @@ _COMMANDS = (
     "convert",
     "compare",
     "memory",
+    "profile",
     "inspect",
     "export_triton",
     "doctor",

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.util
-import io
 import math
 import sys
 from pathlib import Path
@@ -13,17 +11,16 @@ from pathlib import Path
 from ..core import text
 from ..core.errors import InputError
 from ..core.report import Memory, Report, Step
-from . import options
+from . import options, plots
 
 _ROWS, _WIDTH = 40, 50
-_FORMATS = ("png", "svg", "pdf")
 _NO_LIMIT = 2**62
 
 
 def register(subparsers: options.Commands) -> None:
     summary = "draw activation memory along the network, before and after splitting for --memory-budget"
     parser = options.add_command(subparsers, "memory", summary, f"Build the engine, and {summary}.")
-    parser.add_argument("--plot", metavar="FILE", help="also draw it in a .png, .svg or .pdf file")
+    plots.add_flag(parser)
     parser.set_defaults(run=run)
 
 
@@ -31,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     given = {"memory_budget": _NO_LIMIT, **options.read_options(args), "verify": False}
     if given.get("gpu_budget"):
         raise InputError("This draws the activations of one engine. Give --memory-budget, not --gpu-budget.")
-    path = args.plot and _plot_path(args.plot)
+    path = args.plot and plots.checked_path(args.plot)
     with contextlib.redirect_stdout(sys.stderr):
         model, input_shape = options.read_model(args)
 
@@ -68,35 +65,16 @@ def chart(report: Report, memory: Memory) -> str:
     return "\n".join([*text.table(rows), "", f"{built}.", *map(str, report.splits)])
 
 
-def _plot_path(given: str) -> Path:
-    path = Path(given).expanduser()
-    if path.suffix[1:].lower() not in _FORMATS or not path.parent.is_dir() or path.is_dir():
-        raise InputError(f"Cannot draw to {given}. Name a .png, .svg or .pdf file in a folder that exists.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("--plot needs Matplotlib. Run: pip install matplotlib")
-    return path
-
-
 def _plot(memory: Memory, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for which in ("before", "after"):
-        sizes = [getattr(step, which) / 2**20 for step in memory.steps]
-        axes.stairs(
-            sizes, fill=True, alpha=0.6, label=f"{which}: {text.memory(getattr(memory, which))} built"
-        )
-    if memory.budget != _NO_LIMIT:
-        axes.axhline(memory.budget / 2**20, color="black", linestyle="--", label="budget")
-    ticks = range(0, len(memory.steps), math.ceil(len(memory.steps) / _ROWS) or 1)
-    names = [memory.steps[i].layer for i in ticks]
-    axes.set_xticks([i + 0.5 for i in ticks], names, rotation=90, fontsize="small", parse_math=False)
-    axes.set_ylabel("estimated activation memory, MiB")
-    axes.legend()
-    drawn = io.BytesIO()
-    figure.savefig(drawn, format=path.suffix[1:].lower())
-    try:
-        path.write_bytes(drawn.getvalue())
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    with plots.drawing(path, height=4.5) as axes:
+        for which in ("before", "after"):
+            sizes = [getattr(step, which) / 2**20 for step in memory.steps]
+            label = f"{which}: {text.memory(getattr(memory, which))} built"
+            axes.stairs(sizes, fill=True, alpha=0.6, label=label)
+        if memory.budget != _NO_LIMIT:
+            axes.axhline(memory.budget / 2**20, color="black", linestyle="--", label="budget")
+        ticks = range(0, len(memory.steps), math.ceil(len(memory.steps) / _ROWS) or 1)
+        names = [memory.steps[i].layer for i in ticks]
+        axes.set_xticks([i + 0.5 for i in ticks], names, rotation=90, fontsize="small", parse_math=False)
+        axes.set_ylabel("estimated activation memory, MiB")
+        axes.legend()

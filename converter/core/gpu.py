@@ -35,7 +35,7 @@ class Gpu:
     @property
     def installing(self) -> str:
         """How to get a TensorRT that builds and runs engines on it."""
-        return install.tensorrt(capability(self.sm), self.cuda[0])
+        return install.tensorrt(self.name, capability(self.sm), self.cuda[0])
 
 
 @functools.cache

@@ -1,8 +1,9 @@
-"""What to install on each kind of machine. A GPU is given by its compute capability, such as 86."""
+"""What to install on each kind of machine. A GPU is given by its name and its compute capability, such as 86."""
 
 from __future__ import annotations
 
 import platform
+import re
 
 RTX = "pip install tensorrt-rtx"
 STANDARD = "pip install tensorrt-cu13"
@@ -16,14 +17,19 @@ _SERVED_BY_RTX = (80, 86, 89, 120, 121)
 _TURING, _BLACKWELL = 75, 100
 
 
-def tensorrt(capability: int, cuda: int) -> str:
+def is_data_centre(name: str) -> bool:
+    """Such a card is better served by standard TensorRT, which picks its kernels by timing them."""
+    return not re.search("GeForce|RTX", name) or "Server" in name
+
+
+def tensorrt(name: str, capability: int, cuda: int) -> str:
     """How to get a TensorRT for a GPU whose driver supports this major version of CUDA."""
     if capability < _TURING:
         return f"TensorRT needs a GPU from sm{_TURING} on."
     if capability in JETSONS:
         return f"A Jetson needs JetPack's TensorRT and its own build of torch. In the clone, run: {JETSON}"
     has_rtx = capability in _SERVED_BY_RTX and platform.machine() in ("x86_64", "AMD64")
-    command = RTX if has_rtx else STANDARD
+    command = RTX if has_rtx and not is_data_centre(name) else STANDARD
     if cuda >= 13:
         return f"Run: {command}"
     update = f"Update the driver to 580 or later (then: {command})."
@@ -32,8 +38,8 @@ def tensorrt(capability: int, cuda: int) -> str:
     return f"{update} Or keep it, and in the clone and a new environment run: {CUDA_12}"
 
 
-def torch(capability: int, cuda: int) -> str:
+def torch(name: str, capability: int, cuda: int) -> str:
     """How to get a torch that can use that GPU."""
     if cuda < 13 or capability < _TURING or capability in JETSONS:
-        return tensorrt(capability, cuda)
+        return tensorrt(name, capability, cuda)
     return "Run: pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu130"

@@ -58,6 +58,10 @@ class Options:
     tune: bool = False
     #: No option: what the model's weights are quantized to already, which the target must have.
     own_formats: tuple[str, ...] = ()
+    #: No options: they are turned off after a failure. All attention is then written out, and no arm of a
+    #: branch goes into a conditional.
+    attention_layer: bool = True
+    skips_arms: bool = True
     tf32: bool = False
     fp32_accumulation: bool = False
     #: Such as ("sm86", "sm89"); empty for the default.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -37,6 +38,11 @@ class Binding:
         sizes = [size for size in self.shape if isinstance(size, int)]
         bits = int(re.sub(r"\D", "", self.dtype.partition("_")[0]) or 8)
         return math.prod(sizes) * bits // 8 if len(sizes) == len(self.shape) else None
+
+
+#: An engine that draws random numbers has this input too. Its draws follow from that value alone, so the
+#: runtimes give it a new one on each call.
+SEED = Binding("__seed__", "int64", (1,))
 
 
 @dataclass(frozen=True)
@@ -188,6 +194,10 @@ class Program(Growing):
         for name, length in self.padding:
             values[name] = values[name][(*[slice(None)] * length.axis, slice(counts[length.count]))]
         return values
+
+    @functools.cached_property
+    def takes_seed(self) -> bool:
+        return any(SEED in engine.inputs for engine in self.engines)
 
     @property
     def on_host(self) -> bool:

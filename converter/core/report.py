@@ -6,12 +6,14 @@ import dataclasses
 import functools
 import re
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .aliases import Json
 from .errors import FormatError
 from .growing import Growing
 from .kernels import Kernel, totals
+from .program import SEED
 from .text import memory, plural, table
 
 #: A report is printed in at most so many lines, of so many characters.
@@ -242,12 +244,14 @@ class Report(Growing):
     weight_budget: int | None = None
     #: The weights outside the engines.
     swappable_bytes: int = 0
-    #: Whether an engine draws random numbers.
+    #: Whether an engine has TensorRT's own random fills, which no seed reaches.
     draws: bool = False
     #: None without a budget for the GPU.
     gpu: GpuMemory | None = None
     #: One for each launch, in order. A model that an earlier release saved has none.
     kernels: tuple[Kernel, ...] = dataclasses.field(default=(), repr=False)
+    #: Whether an engine draws random numbers from a seed that it takes.
+    seeded: bool = False
 
     @property
     def title(self) -> str:
@@ -275,11 +279,15 @@ class Report(Growing):
             ("outputs", _numbered(self.outputs)),
             ("only where", "\n".join(self.guards)),
             ("in PyTorch", "\n".join(map(str, self.fallbacks))),
-            ("random", "drawn by TensorRT; torch.manual_seed has no effect" * self.draws),
+            ("random", "drawn by TensorRT's fills, which may repeat on every call" * self.draws),
+            ("random", f"follows torch.manual_seed; the bare plan takes {SEED.name!r}" * self.seeded),
             ("quantized", ", ".join(self.quantized)),
             ("tuned", _as_argument(self.pins)),
             ("kept", _kept_by_reason(self.kept)),
-            ("matrix work", _NO_TENSOR_CORES if list(self.matrix_flops) == ["fp32"] == [self.precision] else shares),
+            (
+                "matrix work",
+                _NO_TENSOR_CORES if list(self.matrix_flops) == ["fp32"] == [self.precision] else shares,
+            ),
             ("layers", f"{self.layers:,}"),
             ("kernels", totals(self.kernels) if self.kernels else ""),
             ("weights", memory(self.weight_bytes)),
@@ -334,7 +342,7 @@ class Report(Growing):
         return "\n  ".join([self.title, *table(rows)])
 
 
-_annotations = functools.cache(typing.get_type_hints)
+_annotations: Callable[..., dict[str, object]] = functools.cache(typing.get_type_hints)
 
 
 def _restore(kind: object, data: Json) -> Json:

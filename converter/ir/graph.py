@@ -45,6 +45,11 @@ def val(argument: Argument) -> Argument:
     return meta.VAL.get(argument) if type(argument) is fx.Node else fx.map_arg(argument, meta.VAL.get)
 
 
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The users that need more of a node than its shape."""
+    return [user for user in node.users if not isinstance(val(user), SYMBOLIC)]
+
+
 def compute_dtype(node: fx.Node) -> torch.dtype:
     """The one that it was given to compute in, or else its result's."""
     return meta.COMPUTE.get(node) or val(node).dtype
@@ -148,6 +153,11 @@ def is_constant(argument: Argument) -> bool:
 def statically_known(condition: bool | torch.SymBool) -> bool:
     """Whether a condition on sizes holds for every allowed shape. Records no guard."""
     return holds_for_all_sizes(condition)
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    """Whether two shapes are equal on every call."""
+    return len(a) == len(b) and all(statically_known(x == y) for x, y in zip(a, b))
 
 
 def smallest(size: Size) -> int:

@@ -80,8 +80,12 @@ SPARE = Key[float]("spare")
 COMPUTE = Key[torch.dtype]("compute")
 #: Why the node is not in the precision that was asked for.
 KEPT = Key[str]("kept")
+#: On a convolution that is not quantized: the format for which TensorRT has no kernel of its shape.
+NO_KERNEL = Key[str]("no_kernel")
 #: On Q/DQ that conversion added: a weight's values before, and None for an activation.
 EXACT = Key["torch.Tensor | None"]("exact")
+#: On attention: its mask leaves each query at least one key.
+HIDES_NO_ROW = Key[bool]("hides_no_row")
 #: Why a ragged result could not be padded.
 UNPADDED = Key[str]("unpadded")
 #: The operator that the model called, on the nodes that splitting has taken it apart into.

@@ -7,6 +7,7 @@ import operator
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from ..capture import Capture
 from ..core.options import Options
@@ -31,6 +32,8 @@ aten = torch.ops.aten
 
 #: A result this much larger than what it is made from is cheaper to compute than to store.
 MAX_GROWTH = 2**16
+#: A mask's value or a tiny gain stays out of the weights, which half precision could then not hold.
+_LEAST_FOLDED = 2**-10
 
 _SHAPED_AS = {aten.expand_as.default: aten.expand.default, aten.reshape_as.default: aten.reshape.default}
 
@@ -40,14 +43,17 @@ def fold_constants(captured: Capture, options: Options) -> Capture:
 
 
 def fold(module: fx.GraphModule) -> fx.GraphModule:
-    """Fold constant expressions, then batch norms into the layers before them."""
+    """Fold constant expressions, then batch norms and other scales by channel into the layers before them."""
     module = copy_module(module)
     for node in module.graph.nodes:
         if (traits(node).cost is Cost.FILL and "self" in arguments(node)) or node.target in _SHAPED_AS:
             _inline_shape(node)
     _fold_constants(module.graph)
-    for node in module.graph.find_nodes(op="call_function", target=aten.batch_norm.default):
-        _fold_batch_norm(node)
+    for node in list(module.graph.nodes):
+        if node.target is aten.batch_norm.default:
+            _fold_batch_norm(node)
+        elif node.target in (aten.mul.Tensor, aten.add.Tensor) and not node.kwargs:
+            _fold_by_channel(node)
     for node in module.graph.find_nodes(op="get_attr"):
         _even_out_tied_table(node)
     return finish(module)
@@ -139,37 +145,69 @@ def _worth_storing(node: fx.Node, stored: dict[fx.Node, int]) -> bool:
     return _elements(val(node)) <= stored[node] + MAX_GROWTH
 
 
+def _takes_folding(layer: Argument) -> bool:
+    """Whether it is a convolution or linear layer with stored weights, and has one reader."""
+    if (
+        getattr(layer, "target", None) not in (aten.convolution.default, aten.linear.default)
+        or len(layer.users) > 1
+    ):
+        return False
+    weight, bias = (arguments(layer)[name] for name in ("weight", "bias"))
+    plain = is_constant(weight) and val(weight).ndim > 1 and val(weight).is_floating_point()
+    return plain and (bias is None or (is_constant(bias) and val(bias).ndim == 1))
+
+
+def _value(stored: fx.Node | None, default: float) -> torch.Tensor:
+    return (
+        torch.tensor(default, dtype=torch.float64) if stored is None else attribute(stored).detach().double()
+    )
+
+
 def _fold_batch_norm(node: fx.Node) -> None:
     given = arguments(node)
     layer, statistics = given["input"], [given[k] for k in ("weight", "bias", "running_mean", "running_var")]
-    is_linear = layer.target is aten.linear.default and val(layer).ndim == 2
-    if (
-        given["training"]
-        or len(layer.users) > 1
-        or not (is_linear or layer.target is aten.convolution.default)
-    ):
+    if given["training"] or not _takes_folding(layer) or (called(layer) == "linear" and val(layer).ndim != 2):
         return
+    if all(t is None or is_constant(t) for t in statistics):
+        gamma, beta, mean, variance = map(_value, statistics, (1, 0, 0, 1))
+        scale = gamma * (variance + given["eps"]).rsqrt()
+        _fold_into(layer, node, scale, beta - mean * scale)
+
+
+def _fold_by_channel(node: fx.Node) -> None:
+    """A product or sum of a convolution and a constant for each channel, as in a frozen batch norm."""
+    layer, constant = sorted(node.args, key=is_constant)
+    if not (_takes_folding(layer) and called(layer) == "convolution" and is_constant(constant)):
+        return
+    result, values = val(layer), attribute(constant).detach()
+    by_channel = (1, result.shape[1], *[1] * (result.ndim - 2))
+    if (1,) * (result.ndim - values.ndim) + values.shape != by_channel or values.dtype is not result.dtype:
+        return
+    sizes = values.flatten().double()
+    if called(node) == "add" and sizes.abs().max() < 1 / _LEAST_FOLDED:
+        _fold_into(layer, node, None, sizes)
+    elif called(node) == "mul" and _LEAST_FOLDED < sizes.abs().max() < 1 / _LEAST_FOLDED:
+        _fold_into(layer, node, sizes, sizes * 0)
+
+
+def _fold_into(layer: fx.Node, node: fx.Node, scale: torch.Tensor | None, shift: torch.Tensor) -> None:
+    """Make `layer` give what `node` did, which is its result times `scale` plus `shift`."""
     own = arguments(layer)
-    if not all(t is None or is_constant(t) for t in (*statistics, own["weight"], own["bias"])):
-        return
-    gamma, beta, mean, variance, bias = (
-        torch.tensor(default, dtype=torch.float64) if t is None else attribute(t).detach().double()
-        for t, default in zip((*statistics, own["bias"]), (1, 0, 0, 1, 0))
-    )
-    scale = gamma * (variance + given["eps"]).rsqrt()
-    weight = attribute(own["weight"]).detach()
-    if own.get("transposed"):  # laid out as (groups * inputs per group, outputs per group, ...)
-        grouped, factor = weight.unflatten(0, (own["groups"], -1)), scale.reshape(own["groups"], 1, -1)
-    else:
-        grouped, factor = weight, scale
-    factor = factor.reshape(*factor.shape, *[1] * (grouped.ndim - factor.ndim))
-    folded = (grouped * factor.to(torch.promote_types(weight.dtype, torch.float32))).reshape(weight.shape)
+    weight, name = attribute(own["weight"]).detach(), f"folded_{own['weight'].target}"
+    bias = _value(own["bias"], 0) * (1 if scale is None else scale) + shift
     with node.graph.inserting_before(layer):
-        name = f"folded_{own['weight'].target}"
-        own["weight"] = emit_constant(node.graph, name, folded.to(weight.dtype))
-        own["bias"] = emit_constant(
-            node.graph, f"{name}_bias", ((bias - mean) * scale + beta).to(weight.dtype)
-        )
+        if scale is not None:
+            if own.get("transposed"):  # laid out as (groups * inputs per group, outputs per group, ...)
+                grouped, factor = (
+                    weight.unflatten(0, (own["groups"], -1)),
+                    scale.reshape(own["groups"], 1, -1),
+                )
+            else:
+                grouped, factor = weight, scale
+            factor = factor.reshape(*factor.shape, *[1] * (grouped.ndim - factor.ndim))
+            folded = grouped * factor.to(torch.promote_types(weight.dtype, torch.float32))
+            own["weight"] = emit_constant(node.graph, name, folded.reshape(weight.shape).to(weight.dtype))
+        own["bias"] = emit_constant(node.graph, f"{name}_bias", bias.to(weight.dtype))
     layer.args, layer.kwargs = tuple(own.values()), {}
     node.replace_all_uses_with(layer)
     node.graph.erase_node(node)

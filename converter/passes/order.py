@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from ..capture import Capture
 from ..core.options import Options
-from .attention import unfold_masks
+from .attention import arrange_projections, share_grouped_heads, unfold_masks
 from .checks import join_checks
 from .complex import complex_as_real
 from .experts import experts_as_layers
 from .fold import fold_constants
 from .gelu import recognise_gelu
+from .norms import delay_norms
 from .precision import adopt_quantization, apply_precision
 from .ragged import pad_ragged
 from .swappable import mark_swappable
@@ -26,10 +27,13 @@ PASSES: tuple[Pass, ...] = (
     experts_as_layers,  # before folding, which gives each expert a weight of its own
     fold_constants,  # what does not depend on the inputs is computed now
     join_checks,  # after folding, which settles those on constants
+    share_grouped_heads,  # keys and values are not repeated for each head
     unfold_masks,  # after folding, which shows the masks that are constants
+    delay_norms,  # before the precisions, which then see what the moved steps hold
     recognise_gelu,  # before the precisions, which would widen its cube
     adopt_quantization,  # the model's own fake-quantization becomes Q/DQ
-    apply_precision,  # last, as it measures the graph that will be lowered
+    apply_precision,  # late, as it measures the graph
+    arrange_projections,  # after the precisions, which may differ for queries, keys and values
 )
 
 

@@ -72,7 +72,8 @@ def why_no_cuda() -> str:
         return gpu.why_none()
     return (
         f"torch {torch.__version__} cannot use this GPU ({found.name}), whose driver supports CUDA "
-        f"{found.cuda[0]}.{found.cuda[1]}. {install.torch(gpu.capability(found.sm), found.cuda[0])}"
+        f"{found.cuda[0]}.{found.cuda[1]}. "
+        + install.torch(found.name, gpu.capability(found.sm), found.cuda[0])
     )
 
 

@@ -1,4 +1,4 @@
-"""CUDA graphs: an engine's kernels replayed with one launch. pycuda has none, so this asks the driver."""
+"""Launches on a stream of our own, perhaps as a CUDA graph. pycuda has none, so this asks the driver."""
 
 from __future__ import annotations
 
@@ -13,13 +13,16 @@ from ..core.gpu import call
 NON_BLOCKING = 1
 _NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING
 _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: other threads may go on allocating
+#: The handles of CUDA's default stream: as torch gives it, and by its two explicit names.
+DEFAULT_STREAMS = (0, 1, 2)
 
 
-class GraphLauncher:
-    """Launches one context on a private stream, in order with the caller's stream.
+class Launcher:
+    """Launches one context on a private stream, which events keep in order with the caller's stream.
 
-    The caller's own would not do: the default stream cannot be captured, and on any other a capture would
-    take in what other threads queue. Without `capture`, TensorRT-RTX makes the graphs itself.
+    On the default stream TensorRT makes the host wait for the GPU, and no graph can be captured. On any
+    other, a capture would take in what other threads queue. With `capture`, the kernels are replayed as one
+    graph.
     """
 
     def __init__(self, capture: bool) -> None:
@@ -58,6 +61,7 @@ class GraphLauncher:
                 call("cuEventDestroy_v2", self._event)
             if self._stream:
                 call("cuStreamDestroy_v2", self._stream)
+        self._stream, self._event = c_void_p(), c_void_p()
 
     def _order(self, first: c_void_p, then: c_void_p) -> None:
         call("cuEventRecord", self._event, first)

@@ -11,7 +11,7 @@ import safetensors
 
 from ..core.aliases import Raw
 from ..core.errors import DeviceError, InputError
-from ..core.program import Binding, Program
+from ..core.program import SEED, Binding, Program
 from .checks import bind_axes, check_names
 from .cuda_numpy import NumpyEngine, Values, numpy_dtype
 from .host.with_pycuda import NumpySweeps
@@ -108,6 +108,8 @@ class Runner:
 
     def _step(self, values: Raw) -> tuple[Values, Raw]:
         values.update(self._weights)
+        if self._program.takes_seed:
+            values[SEED.name] = np.random.randint(2**60, size=1, dtype=np.int64)
         if self._closed.is_set():
             raise DeviceError("This model has been closed. Load it again.")
         try:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..core import _trt, gpu
 from ..core.aliases import TrtObject
 from ..core.errors import DeviceError, FormatError
 from ..core.program import Engine
-from .graphs import GraphLauncher
+from .graphs import DEFAULT_STREAMS, Launcher
 from .kernel_cache import KernelCache
 
 Shapes = tuple[tuple[int, ...], ...]
+
+#: Contexts made while this is set tell it each kernel's engine, name and milliseconds. That slows them down.
+TIMING = contextvars.ContextVar[Callable[[Engine, str, float], None] | None]("timing", default=None)
 
 
 class _Reported(threading.local):
@@ -34,6 +38,14 @@ def _listeners(trt: TrtObject) -> tuple[TrtObject, TrtObject]:
         _reported.message = _reported.message or description
 
     return trt.Logger(trt.Logger.INTERNAL_ERROR), _trt.error_recorder(trt, report)
+
+
+def _profiler(trt: TrtObject, report: Callable[[str, float], None]) -> TrtObject:
+    class Profiler(trt.IProfiler):
+        def report_layer_time(self, layer_name: str, ms: float) -> None:
+            report(layer_name, ms)
+
+    return Profiler()
 
 
 def _failure(what: str, cure: str) -> DeviceError:
@@ -92,8 +104,13 @@ class Session:
                 f"It needs {self.engine.activation_bytes:,} bytes on the GPU: free some memory, "
                 "or convert with a memory_budget.",
             )
-        launcher = GraphLauncher(capture=config is None) if self.cuda_graphs else None
-        return Context(self.engine, context, config, launcher, self._kernels)
+        # Plans keep all details of their kernels, which would otherwise go into a marker on each launch.
+        context.nvtx_verbosity = trt.ProfilingVerbosity.LAYER_NAMES_ONLY
+        profiler = None
+        if (timed := TIMING.get()) is not None:
+            context.profiler = profiler = _profiler(trt, functools.partial(timed, self.engine))
+        launcher = Launcher(capture=self.cuda_graphs and config is None)  # TensorRT-RTX makes its own graphs
+        return Context(self.engine, context, (config, profiler), launcher, self.cuda_graphs, self._kernels)
 
     def unload(self) -> None:
         """Free the engine. Its contexts must be closed first."""
@@ -153,13 +170,14 @@ class Context:
         self,
         engine: Engine,
         context: TrtObject,
-        config: TrtObject,
-        graphs: GraphLauncher | None,
+        used: tuple[TrtObject, ...],
+        launcher: Launcher,
+        graphs: bool,
         kernels: KernelCache | None,
     ) -> None:
         self._engine, self._context, self._profile = engine, context, 0
-        self._config = config  # The context uses it without keeping it alive.
-        self._graphs = graphs
+        self._used = used  # The context does not keep them alive.
+        self._launcher, self._graphs = launcher, graphs
         self._unsaved = kernels
         self._inputs = [binding.name for binding in engine.inputs]
         self._outputs = [binding.name for binding in engine.outputs]
@@ -175,8 +193,7 @@ class Context:
         """Set the inputs' shapes, and get the outputs'. A change of profile is queued on `stream`."""
         if shapes != self._shapes:
             self._shapes = _reported.message = None
-            if self._graphs:
-                self._graphs.reset()
+            self._launcher.reset()
             if (profile := self._engine.profile_for(shapes)) != self._profile:
                 if not self._context.set_optimization_profile_async(profile, stream):
                     raise _failure(f"TensorRT refused its profile {profile}", "Convert the model again.")
@@ -188,8 +205,7 @@ class Context:
     def launch(self, addresses: Sequence[int], stream: int) -> None:
         """Queue the engine on a stream. `addresses` are the inputs', then the outputs'; none may be null."""
         if addresses != self._addresses:
-            if self._graphs:
-                self._graphs.reset()
+            self._launcher.reset()
             bind, before, self._addresses = self._context.set_tensor_address, self._addresses, ()
             for name, address, old in itertools.zip_longest(self._names, addresses, before):
                 if address != old and not bind(name, address):
@@ -197,7 +213,8 @@ class Context:
                         f"TensorRT refused the memory for {name!r}", "It must be on the engine's GPU."
                     )
             self._addresses = addresses
-        if not (self._graphs.launch(self._enqueue, stream) if self._graphs else self._enqueue(stream)):
+        apart = self._graphs or stream in DEFAULT_STREAMS
+        if not (self._launcher.launch(self._enqueue, stream) if apart else self._enqueue(stream)):
             raise _failure(
                 "TensorRT could not run the engine", "Check the GPU's free memory with `nvidia-smi`."
             )
@@ -208,10 +225,9 @@ class Context:
 
     def close(self) -> None:
         """Free the context. The GPU must be done with it."""
-        if self._graphs:
-            self._graphs.close()
+        self._launcher.close()
         self._context = None
-        self._config = self._graphs = self._unsaved = None
+        self._used, self._unsaved = (), None
 
     def _enqueue(self, stream: int) -> bool:
         _reported.message = None  # A failed capture leaves one behind, though the call succeeds.

@@ -32,6 +32,8 @@ def why_python(program: Program) -> str | None:
         return "the model has conditions on its sizes, which only our runtime checks"
     if program.lengths:
         return "the engine pads its outputs, which only our runtime cuts to their length"
+    if program.takes_seed:
+        return "the engine draws random numbers, for which our runtime gives it a seed on each call"
     if added := [name for name in additions.used(program) if name != "version_compatible"]:
         return f"the model has {added[0].replace('_', ' ')}, which only our runtime knows of"
     if engine.weight_budget is not None:

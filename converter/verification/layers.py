@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Collection
@@ -23,8 +24,10 @@ from ..backend.lowering import Network, Tensor, lower
 from ..capture import Capture
 from ..core.errors import ConversionWarning
 from ..core.options import Options
+from ..core.program import SEED
 from ..ir import meta, private
 from ..ir.extensions import fp32_sources
+from ..ir.generator import SHARED_SEED
 from ..ir.graph import called, fake_mode, floats, op_name, origin
 from ..ir.random import is_random
 from ..ir.traits import Family, attention_mask, in_family
@@ -49,15 +52,16 @@ _QDQ = (FAKE_QUANTIZE, DEQUANTIZE)
 def compare_layers(captured: Capture, options: Options, tensors: Tensors) -> Comparison:
     """Lower the graph, without building it, and compare it on these inputs."""
     lowered = Lowered(captured, options, tensors)
-    with shared_draws() if any(map(is_random, captured.graph.graph.nodes)) else contextlib.nullcontext():
-        return lowered.compare(lambda observe: simulator.run(lowered.read(), lowered.feed, observe))
+    return lowered.compare(lambda observe: simulator.run(lowered.read(), lowered.feed, observe))
 
 
 class Lowered:
     """A graph's network, with the tensors in it that stand for each node, and the inputs for one call."""
 
     def __init__(self, captured: Capture, options: Options, tensors: Tensors) -> None:
-        self.captured, self.builder, self._tensors = captured, Builder(options), tensors
+        # Inside a conditional, a layer's result could not be looked at.
+        builder = Builder(dataclasses.replace(options, skips_arms=False))
+        self.captured, self.builder, self._tensors = captured, builder, tensors
         module, values = captured.graph, dict[fx.Node, object]()
         net = Network(self.builder, fake_mode(module.graph))
         with warnings.catch_warnings():
@@ -70,6 +74,8 @@ class Lowered:
         self.feed = tensors | _placeholder_values(module, tensors, self._in_pytorch)
 
         network = self.read()
+        if any(wire.name == SEED.name for wire in network.inputs):
+            self.feed[SEED.name] = torch.tensor([SHARED_SEED])
         makers = {w: layer for layer in network.layers if layer.kind != "RECURRENCE" for w in layer.outputs}
         needed = topological(network.outputs, lambda w: makers[w].sources if w in makers else ())
         live = {wire.name for wire in needed}
@@ -86,9 +92,11 @@ class Lowered:
         """`run` computes the network, and shows each of its tensors to the function that it is given."""
         half_sums = on_gpu and not self.builder.options.fp32_accumulation
         walk = _Walk(self.captured.graph, self._tensors, self.wires, self._in_pytorch, half_sums)
-        for wire, value in self.feed.items():
-            walk.observe(wire, value)
-        run(walk.observe)
+        draws = SEED.name in self.feed or any(map(is_random, self.captured.graph.graph.nodes))
+        with shared_draws() if draws else contextlib.nullcontext():
+            for wire, value in self.feed.items():
+                walk.observe(wire, value)
+            run(walk.observe)
         return _table(walk.findings)
 
 

@@ -9,21 +9,18 @@ import torch
 
 from .. import simulator
 from ..core.program import Program, TorchPiece
-from ..ir import private
+from ..ir import generator, private
 from ..ir.graph import bind_schema, written_arguments
 from ..ir.random import DEFINITIONS
 from ..runtime.module import torch_piece
 from ..runtime.module.execution import Executor
-
-#: Large odd numbers, whose products mix bits.
-_SPREAD = (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D, 0x27BB2EE687B0B0FD)
 
 
 @contextlib.contextmanager
 def same_draws(program: Program) -> Iterator[None]:
     """Around one run of either. The caller's generators are left as they were."""
     ops = [op for step in program.steps if isinstance(step, TorchPiece) for op in torch_piece.operators(step)]
-    if draws(program) or any(map(_is_random, ops)):
+    if program.takes_seed or has_random_fills(program) or any(map(_is_random, ops)):
         with shared_draws():
             yield
     else:
@@ -33,26 +30,27 @@ def same_draws(program: Program) -> Iterator[None]:
 
 @contextlib.contextmanager
 def shared_draws() -> Iterator[None]:
-    token = simulator.DRAW.set(_by_position)
+    fills, seeds = simulator.DRAW.set(_by_position), generator.SHARING.set(True)
     try:
         with _seeded(), _Reseeding():
             yield
     finally:
-        simulator.DRAW.reset(token)
+        simulator.DRAW.reset(fills)
+        generator.SHARING.reset(seeds)
 
 
-def draws(program: Program) -> bool:
-    """Whether an engine draws random numbers."""
+def has_random_fills(program: Program) -> bool:
+    """Whether an engine has TensorRT's own, as from an ONNX file, a user's rule or an earlier release."""
     layers = (layer for engine in program.engines if engine.network for layer in engine.network.layers)
     found = any(layer.kind == "FILL" and layer["operation"] != "LINSPACE" for layer in layers)
     return found or bool(program.report and program.report.get("draws"))
 
 
 class Comparable(Executor):
-    """On a GPU, an engine's draws cannot be chosen. So a program with such an engine is simulated."""
+    """On a GPU, the draws of TensorRT's fills cannot be chosen. So a program with those is simulated."""
 
     def on_gpu(self) -> bool:
-        return not draws(self.program) and super().on_gpu()
+        return not has_random_fills(self.program) and super().on_gpu()
 
 
 @contextlib.contextmanager
@@ -64,14 +62,8 @@ def _seeded() -> Iterator[None]:
 
 
 def _by_position(shape: Sequence[int], normal: bool = False) -> torch.Tensor:
-    """Each number follows from its coordinates alone, so padding a tensor leaves its real part as it is."""
-    bits = torch.ones((), dtype=torch.int64)
-    for axis, size in enumerate(reversed(shape)):
-        bits = bits + (torch.arange(size) * pow(_SPREAD[0], axis + 1, 2**63)).reshape(size, *[1] * axis)
-    for factor in _SPREAD:
-        bits = (bits ^ (bits >> 29)) * factor
-    uniform = ((bits >> 40 & 2**23 - 1) + 0.5) / 2**23
-    return torch.special.ndtri(uniform) if normal else uniform
+    """What every stream of an engine draws from the shared seed."""
+    return generator.draw(torch.tensor(generator.SHARED_SEED), torch.tensor(0), shape, normal)
 
 
 def _is_random(op: Callable[..., object]) -> bool:

@@ -1,10 +1,19 @@
 """Greedy non-maximum suppression with a fixed number of results and a count.
 
-Each trip of a loop keeps the best box that is left and drops those it overlaps, so memory is linear in the
-number of boxes, and nothing is sorted: TensorRT's TopK ends at 3,840.
+Each trip of a loop takes the best `_BLOCK` boxes that are left, works out which of them greedy NMS keeps, and
+drops all the boxes that those overlap. Memory is linear in the number of boxes, and they are never sorted as
+a whole: TensorRT's TopK ends at 3,840.
+
+Within a block, a box is kept unless a better box that is kept overlaps it. That rule is applied `_ROUNDS`
+times to all its boxes at once, starting from "all are kept". Say A overlaps B, and B overlaps C: the first
+round drops B and C, the second brings C back, and the third changes nothing. As a box depends only on better
+ones, the answer is final down to the best box that the last round changed. Any below it wait for the next
+trip.
 """
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -17,6 +26,7 @@ from .loop import repeat
 #: Up to this many boxes, torchvision on the CPU separates classes by moving their boxes apart. That rounds
 #: them, and lets boxes with negative coordinates meet other classes, so an exact result has to do the same.
 _MOVED_APART = 1000
+_BLOCK, _ROUNDS = 256, 6
 
 
 @torch.library.custom_op("trt_plugins::padded_nms", mutates_args=())
@@ -83,45 +93,102 @@ def _padded_nms(
         gap = torch.where(left.unsqueeze(1), boxes, -torch.inf).amax() + 1
         boxes = torch.where(moved, boxes + (classes.to(torch.float32) * gap).unsqueeze(1), boxes)
         classes = torch.where(moved, 0, classes)
-    x1, y1, x2, y2 = boxes.unbind(1)
-    area, unordered = (x2 - x1) * (y2 - y1), scores.isnan()
+    block = min(total, _BLOCK) if isinstance(total, int) else _BLOCK
+    if not isinstance(total, int):  # TopK needs a block of boxes, however few there are
+        total = total + block
+        boxes, scores, left = (_padded(x, block) for x in (boxes, scores, left))
+        classes = None if classes is None else _padded(classes, block)
     index, slot = (net.constant(torch.arange(length, dtype=torch.int32)) for length in (total, size))
-    threshold = _float32_at_most(iou_threshold)
+    x1, y1, x2, y2 = boxes.unbind(1)
+    columns = [x1, y1, x2, y2, (x2 - x1) * (y2 - y1), *([] if classes is None else [classes])]
+    # As in torch.sort, NaN comes first, and the lower index wins a tie.
+    precedence = torch.where(scores.isnan(), 2 * total - index, total - index)
+    scores, threshold = torch.where(scores.isnan(), torch.inf, scores), _float32_at_most(iou_threshold)
 
     def step(left: Tensor, keep: Tensor, count: Tensor) -> tuple[Tensor, ...]:
-        # As in torch.sort, NaN comes first, and the lower index wins a tie.
-        top = _reduce("MAX", torch.where(left & ~unordered, scores, -torch.inf))
-        rank = torch.where(unordered, index, index + total)
-        best = _reduce("MIN", torch.where(left & (unordered | (scores == top)), rank, 2 * total)) % total
-
-        def own(values: Tensor) -> Tensor:
-            return net.wrap(net.layer("gather", values, best, 0).get_output(0), ())
-
-        def shared(low: Tensor, high: Tensor) -> Tensor:
-            return _pair(
-                "MAX", _pair("MIN", high, own(high)) - _pair("MAX", low, own(low)), net.constant(0.0)
-            )
-
-        overlap = shared(x1, x2) * shared(y1, y2)
-        dropped = overlap / (own(area) + area - overlap) > threshold
-        if classes is not None:
-            dropped = dropped & (classes == own(classes))
-        left = left & ~dropped & (index != best)
-        return left.any() & (count + 1 < size), left, torch.where(slot == count, best, keep), count + 1
+        chosen = _best(scores, precedence, left, block)
+        own = [_take(column, chosen) for column in columns]
+        real, score, first = (_take(x, chosen) for x in (left, scores, precedence))
+        # At [i, j]: whether box i goes before box j.
+        ahead = (score[:, None] > score) | ((score[:, None] == score) & (first[:, None] > first))
+        kept, settled = _settle(real, ahead & real[:, None], _overlap(own, own, threshold))
+        dropped = _any(kept[:, None] & _overlap(own, columns, threshold))
+        left = left & ~dropped & ~_any(settled[:, None] & (chosen[:, None] == index))
+        place = count + _count(ahead & kept[:, None])
+        keep = keep + _reduce(
+            "SUM", torch.where(kept[:, None] & (place[:, None] == slot), chosen[:, None], 0)
+        )
+        count = count + _count(kept)
+        return left.any() & (count < size), left, keep, count
 
     _, keep, count = repeat(step, left.any() & (count < size), left, keep, count)
-    return keep.to(torch.int64), count.to(torch.int64)
+    return keep.to(torch.int64), torch.where(count < size, count, size).to(torch.int64)
+
+
+def _padded(x: Tensor, rows: int) -> Tensor:
+    return torch.cat([x, x.new_zeros(rows, *x.shape[1:])])
+
+
+def _best(scores: Tensor, precedence: Tensor, left: Tensor, block: int) -> Tensor:
+    """The indices of the best boxes that are left, in any order. If there are too few, others fill the block.
+
+    TopK breaks ties as it likes. So it first finds the score that makes the cut, and then picks by integers.
+    """
+    cut = _reduce("MIN", _top(torch.where(left, scores, -torch.inf), block, output=0))
+    rank = torch.where(scores > cut, 2 * scores.shape[0] + 1, torch.where(scores == cut, precedence, 0))
+    return _top(torch.where(left, rank, 0), block, output=1)
+
+
+def _settle(real: Tensor, ahead: Tensor, overlaps: Tensor) -> tuple[Tensor, Tensor]:
+    """The boxes of a block that are surely kept, and all whose fate is sure."""
+    suppresses, kept = ahead & overlaps, real
+    for _ in range(_ROUNDS):
+        before, kept = kept, real & ~_any(suppresses & kept[:, None])
+    settled = real & ~_any(ahead & (kept != before)[:, None])
+    return kept & settled, settled
+
+
+def _overlap(rows: Sequence[Tensor], columns: Sequence[Tensor], threshold: float) -> Tensor:
+    """For each pair, whether one would suppress the other. Both have corners, areas and perhaps classes."""
+    a, b = [x[:, None] for x in rows], [x[None] for x in columns]
+    zero = a[0].net.constant(0.0).reshape(1, 1)
+    width, height = (
+        _pair("MAX", _pair("MIN", a[axis + 2], b[axis + 2]) - _pair("MAX", a[axis], b[axis]), zero)
+        for axis in (0, 1)
+    )
+    shared = width * height
+    above = shared / (a[4] + b[4] - shared) > threshold
+    return above & (a[5] == b[5]) if a[5:] else above
+
+
+def _top(x: Tensor, k: int, output: int) -> Tensor:
+    """The k largest values (output 0), or their indices (1)."""
+    layer = x.net.layer("topk", x[None], x.net.trt.TopKOperation.MAX, k, 0b10)
+    return x.net.output(layer, (1, k), output).reshape(k)
+
+
+def _take(x: Tensor, indices: Tensor) -> Tensor:
+    return x.net.output(x.net.layer("gather", x, indices, 0), indices.shape)
+
+
+def _any(x: Tensor) -> Tensor:
+    return _reduce("MAX", x.to(torch.int32)) > 0
+
+
+def _count(x: Tensor) -> Tensor:
+    return _reduce("SUM", x.to(torch.int32))
 
 
 def _reduce(kind: str, x: Tensor) -> Tensor:
-    """Like `_pair`, TensorRT's own layer: torch's would spend layers in every trip on passing NaN along."""
+    """Along the first axis. Like `_pair`, TensorRT's own layer: torch's would add more to pass NaN along."""
     layer = x.net.layer("reduce", x, getattr(x.net.trt.ReduceOperation, kind), 1, False)
-    return x.net.wrap(layer.get_output(0), ())
+    return x.net.output(layer, x.shape[1:])
 
 
-def _pair(kind: str, x: Tensor, scalar: Tensor) -> Tensor:
-    layer = x.net.layer("elementwise", x, scalar.reshape(1), getattr(x.net.trt.ElementWiseOperation, kind))
-    return x.net.wrap(layer.get_output(0), x.shape)
+def _pair(kind: str, x: Tensor, y: Tensor) -> Tensor:
+    layer = x.net.layer("elementwise", x, y, getattr(x.net.trt.ElementWiseOperation, kind))
+    shape = [n if isinstance(m, int) and m == 1 else m for m, n in zip(x.shape, y.shape)]
+    return x.net.output(layer, shape)
 
 
 def _float32_at_most(value: float) -> float:

@@ -19,23 +19,27 @@ MODEL, SHAPE = nn.Linear(4, 4).eval(), (2, 4)
 
 
 @pytest.mark.parametrize(
-    ("capability", "cuda", "said", "unsaid"),
+    ("name", "capability", "cuda", "said", "unsaid"),
     [
-        (89, 13, install.RTX, "driver"),
-        (75, 13, install.STANDARD, "rtx"),
-        (90, 13, install.STANDARD, "rtx"),
-        (90, 12, install.CUDA_12, "rtx"),
-        (86, 12, install.CUDA_12, "rtx-cu12"),
-        (120, 12, "580", "cu12"),
-        (86, 11, "580", "cu1"),
-        (87, 12, install.JETSON, "pip"),
-        (110, 13, install.JETSON, "pip"),
-        (70, 12, "from sm75 on", "pip"),
+        ("GeForce RTX 4090", 89, 13, install.RTX, "driver"),
+        ("RTX A6000", 86, 13, install.RTX, "driver"),
+        ("L4", 89, 13, install.STANDARD, "rtx"),
+        ("A100-SXM4-80GB", 80, 13, install.STANDARD, "rtx"),
+        ("RTX PRO 6000 Blackwell Server Edition", 120, 13, install.STANDARD, "rtx"),
+        ("GeForce RTX 2080", 75, 13, install.STANDARD, "rtx"),
+        ("H100", 90, 13, install.STANDARD, "rtx"),
+        ("H100", 90, 12, install.CUDA_12, "rtx"),
+        ("GeForce RTX 3090", 86, 12, install.CUDA_12, "rtx-cu12"),
+        ("GeForce RTX 5090", 120, 12, "580", "cu12"),
+        ("GeForce RTX 3090", 86, 11, "580", "cu1"),
+        ("Orin", 87, 12, install.JETSON, "pip"),
+        ("Thor", 110, 13, install.JETSON, "pip"),
+        ("V100", 70, 12, "from sm75 on", "pip"),
     ],
 )
-def test_the_advice(capability, cuda, said, unsaid, monkeypatch):
+def test_the_advice(name, capability, cuda, said, unsaid, monkeypatch):
     monkeypatch.setattr(install.platform, "machine", lambda: "x86_64")
-    advice = install.tensorrt(capability, cuda)
+    advice = install.tensorrt(f"NVIDIA {name}", capability, cuda)
     assert said in advice and unsaid not in advice
 
 

@@ -4,10 +4,10 @@ Only the device is replaced: the CUDA driver, `torch.cuda`, pycuda, and TensorRT
 it makes. The builder is real. CPU tensors stand in for CUDA ones.
 
 It computes with the simulator, through the pointers that it is given. It fails a test for a context used by
-two threads or streams at once, memory used after it was freed, a misaligned address, or a stale CUDA graph.
-It refuses shapes outside the range of an engine that was converted while it was in place. With pycuda, its
-work runs only when the host waits for it, so an early read gets wrong numbers. It cannot tell when a torch
-tensor is freed.
+two threads or streams at once, memory used after it was freed, a misaligned address, a launch on the default
+stream, or a stale CUDA graph. It refuses shapes outside the range of an engine that was converted while it
+was in place. With pycuda, its work runs only when the host waits for it, so an early read gets wrong numbers.
+It cannot tell when a torch tensor is freed.
 
 It was checked against the headers and the Python bindings of TensorRT 10.3 and 11.1, the docstrings of
 TensorRT-RTX 1.7, and pycuda's source.
@@ -49,6 +49,8 @@ class FakeGpu(Device):
         self.networks, self.profiles = {}, {}
         #: By plan, the builder's figures for activations and weights.
         self.figures = {}
+        #: By plan, the names of the kernels that the builder listed.
+        self.kernels = {}
 
     @property
     def contexts(self):
@@ -76,6 +78,8 @@ class FakeGpu(Device):
         for owner, name, replacement in [
             (trt_runtime.IExecutionContext, "set_tensor_address", lambda self, name, memory: True),
             (trt_runtime.IExecutionContext, "execute_async_v3", lambda self, stream_handle: True),
+            (LibCuda, "cuEventRecord", lambda self, event, stream: 0),
+            (LibCuda, "cuStreamWaitEvent", lambda self, stream, event, flags: 0),
             (TorchEvent, "record", lambda self, stream: None),
         ]:
             stack.enter_context(mock.patch.object(owner, name, replacement))
@@ -91,6 +95,8 @@ def installed(kernel_cache=""):
     def remember(engine, *arguments, **keywords):
         make_engine(engine, *arguments, **keywords)
         fake.figures[engine.plan] = engine.activation_bytes, engine.weight_bytes
+        if engine.kernels:
+            fake.kernels[engine.plan] = [kernel.name for kernel in engine.kernels]
         if engine.network is not None:
             fake.networks.setdefault(engine.plan, engine.network)
 

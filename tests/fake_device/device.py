@@ -9,6 +9,8 @@ import weakref
 import numpy as np
 
 POISON = 0xFF  # NaN in every float format
+#: That of an allocation, which TensorRT also demands of a context's memory.
+DEVICE_ALIGNMENT = 512
 
 
 class Fault(AssertionError):
@@ -94,8 +96,8 @@ class Memory:
     """An allocation. Work that is still queued holds `bytes` only, and checks that this is alive."""
 
     def __init__(self, device, size, on_device):
-        spare = np.full(size + 256, POISON, np.uint8)
-        start = -spare.ctypes.data % 256
+        spare = np.full(size + DEVICE_ALIGNMENT, POISON, np.uint8)
+        start = -spare.ctypes.data % DEVICE_ALIGNMENT
         self.bytes = spare[start : start + size]
         self.address, self.size, self.on_device = self.bytes.ctypes.data, size, on_device
         self.index = device.current

@@ -13,12 +13,14 @@ from converter import simulator
 from converter.core import _trt
 from converter.core.errors import SimulationError
 
-from .device import POISON, view
+from .device import DEVICE_ALIGNMENT, POISON, view
 
 #: What torch's CPU allocator gives. It stands in for the 256 bytes that TensorRT asks for.
 TORCH_ALIGNMENT = 64
 #: What every engine says that a context needs.
 ACTIVATION_BYTES = 12288
+#: What the profiler says of every kernel.
+KERNEL_MS = 0.25
 
 
 class Runtime:
@@ -35,6 +37,7 @@ class Runtime:
             return self._refuse("Serialization assertion failed", None)
         plan = bytes(serialized_engine)
         engine = ICudaEngine(self, self._fake.network_of(plan), self._fake.profiles.get(plan))
+        engine._kernels = self._fake.kernels.get(plan, ())
         if plan in self._fake.figures:
             engine.device_memory_size_v2, engine._weight_bytes = self._fake.figures[plan]
         return engine
@@ -192,7 +195,7 @@ class IExecutionContext:
 
     def set_device_memory(self, memory, size):
         if size < self._engine.device_memory_size_v2 or memory % (
-            256 if self._fake.thread.contexts else TORCH_ALIGNMENT
+            DEVICE_ALIGNMENT if self._fake.thread.contexts else TORCH_ALIGNMENT
         ):
             self._fake.fault("the memory for activations is too small, or misaligned")
         if self._fake.thread.contexts:
@@ -255,6 +258,8 @@ class IExecutionContext:
         with self._alone():
             fake, stream = self._fake, self._fake.stream(int(stream_handle))
             self._preparing = None
+            if not stream.handle:
+                fake.fault("on the default stream, TensorRT makes the host wait for the GPU")
             if not fake.current == stream.index == self._engine._index:
                 fake.fault("the engine, the stream and the current GPU are not the same")
             if not all(self._addresses.get(name) for name in self._engine._wires):
@@ -274,11 +279,33 @@ class IExecutionContext:
             if stream.captured is None:
                 launch(stream)
                 self._launched = dict(self._shapes)
+                self._report_times(stream)
             elif self._launched != self._shapes:
                 fake.fault("the first launch after a change of shapes must not be captured")
             else:
                 stream.captured.append(launch)
             return True
+
+    _profiler = None
+
+    @property
+    def profiler(self):
+        return self._profiler and self._profiler()
+
+    @profiler.setter
+    def profiler(self, profiler):
+        if not isinstance(profiler, self._engine._trt.IProfiler):
+            raise TypeError("profiler must be an IProfiler")
+        self._profiler = weakref.ref(profiler)
+
+    def _report_times(self, stream):
+        """Each of the builder's kernels takes `KERNEL_MS`."""
+        if self._profiler is not None:
+            if self.profiler is None:
+                self._fake.fault("use after free: the profiler must outlive the context")
+            stream.synchronize()
+            for name in self._engine._kernels:
+                self.profiler.report_layer_time(name, KERNEL_MS)
 
     def _use_config(self, stream):
         if self._config is None:

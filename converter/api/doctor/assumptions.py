@@ -49,6 +49,46 @@ def _causal_attention() -> None:
     agree(attend, *randn(3, 1, 2, 1024, 64), precision="fp16", limit=FP16)
 
 
+@check("masked attention in fp16")
+def _masked_attention() -> None:
+    """With padding, with a mask for each query that hides a whole row, with a bias, and with grouped keys."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, padding: Tensor, mask: Tensor) -> list[Tensor]:
+        bias = torch.where(mask, q[:, :1, :, :1], -torch.inf)
+        results = [F.scaled_dot_product_attention(q, k, v, each) for each in (padding, mask, bias)]
+        return [*results, F.scaled_dot_product_attention(q, k[:, :2], v[:, :2], mask, enable_gqa=True)]
+
+    padding = torch.arange(96) < torch.tensor([96, 40, 0]).reshape(3, 1, 1, 1)
+    mask = (padding & (randn(96, 96) > 0)).index_fill(2, torch.tensor(5), False)
+    agree(attend, *randn(3, 3, 4, 96, 64), padding, mask, precision="fp16", limit=FP16)
+
+
+@check("statistics of norms in fp16")
+def _statistics() -> None:
+    """TensorRT's norms are given fp16 tensors, and must sum in fp32. These squares overflow fp16."""
+
+    def normalize(x: Tensor) -> list[Tensor]:
+        return [F.group_norm(x, 4), F.instance_norm(x), F.layer_norm(x, x.shape[-1:])]
+
+    agree(normalize, (randn(2, 16, 32, 64) * 1000).half().float(), precision="fp16", limit=FP16)
+
+
+@check("running sums along two axes")
+def _running_sums() -> None:
+    agree(lambda x: x.cumsum(1) - 2 * x.cumsum(2), randn(2, 12, 12))
+
+
+@check("branches that run one arm")
+def _arms() -> None:
+    weight = randn(16, 16)
+
+    def branch(x: Tensor) -> Tensor:
+        return F.linear(x, weight).relu() if x.sum() > 0 else F.linear(x + 1, weight.T)
+
+    for sign in (1, -1):
+        agree(branch, randn(4, 16).abs() * sign)
+
+
 @check("casts between uint8 and other integers")
 def _casts() -> None:
     def cast(x: Tensor, n: Tensor) -> list[Tensor]:
@@ -112,7 +152,7 @@ def _draws() -> None:
         return [torch.randn_like(x), torch.randn_like(x), (torch.rand_like(x) - 0.5) * 12**0.5]
 
     x = torch.zeros(10_000)
-    with contextlib.closing(to_trt(Function(draw), x, verify=False)) as m:
+    with contextlib.closing(to_trt(Function(draw), x)) as m:
         drawn = torch.stack([*on_gpu(m, x), *on_gpu(m, x)])
     if (drawn @ drawn.T / len(x) - torch.eye(len(drawn))).abs().max() > 0.1:
         raise VerificationError("Draws repeat between layers or calls, or have the wrong spread.")

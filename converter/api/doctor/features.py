@@ -18,7 +18,7 @@ from ...runtime import cuda_torch
 from ...runtime.module.trt_module import TRTModule
 from ..benchmarking import benchmark
 from ..functions import load, to_trt
-from .checks import Skip, agree, check, compare, on_gpu
+from .checks import FP16, Skip, agree, check, compare, on_gpu
 from .installation import require_pycuda
 
 #: The size of the timings.
@@ -159,6 +159,26 @@ def _kv_cache() -> None:
             new = randn(2, 2, 2, 16)
             got = m(on_device, cuda_torch.to_device(new), cuda_torch.to_device(start)).cpu()
             compare([got], [m.simulate(simulated, new, start)], [model(cache, new, start)])
+
+
+class _Attending(nn.Module):
+    def forward(self, keys: Tensor, values: Tensor, new: Tensor, start: Tensor) -> Tensor:
+        k, v = (cache.copy_(UPDATE_CACHE(cache, x, start)) for cache, x in ((keys, new), (values, -new)))
+        visible = torch.arange(k.shape[2], device=k.device) < start + new.shape[2]
+        return nn.functional.scaled_dot_product_attention(new, k, v, visible[None])
+
+
+@check("attention over a KV cache that it has just written")
+def _cached_attention() -> None:
+    model, caches = _Attending().eval(), [torch.zeros(2, 2, 64, 64, dtype=torch.float16) for _ in range(2)]
+    steps = [(randn(2, 2, 2, 64).half(), torch.tensor(start)) for start in (0, 2, 4)]
+    with contextlib.closing(to_trt(model, [*caches, *steps[0]], precision="fp16", verify=False)) as m:
+        on_device, simulated = (
+            [move(c.clone()) for c in caches] for move in (cuda_torch.to_device, Tensor.cpu)
+        )
+        for step in steps:
+            got = m(*on_device, *map(cuda_torch.to_device, step)).cpu()
+            compare([got], [m.simulate(*simulated, *step)], [model(*caches, *step)], FP16)
 
 
 def _timed(model: nn.Module, shape: tuple[int, ...]) -> str:

@@ -86,4 +86,10 @@ def _this_gpu() -> str:
         raise Skip("There is none, so the simulator checks conversions, and there is no self-test.")
     if reason := why_no_self_test():
         raise DeviceError(reason)
-    return f"it is served by {_trt.package(choose_backend(Options()).name)}"
+    here, backend = gpu.current(), choose_backend(Options())
+    served = f"it is served by {_trt.package(backend.name)}"
+    if here and backend.name == "rtx" and install.is_data_centre(here.name):
+        return (
+            f"{served}, which times no kernels. Standard TensorRT suits this card better. {here.installing}"
+        )
+    return served

@@ -7,6 +7,7 @@ parser makes are added by hand.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import torch
@@ -30,7 +31,7 @@ from ...runtime import cuda_torch
 from ...runtime.module.execution import Executor
 from .checks import FP16, Skip, agree, check, compare
 
-_X, _IMAGE, _HEADS = (6, 16), (2, 4, 9, 10), (2, 4, 32, 64)
+_X, _IMAGE, _HEADS = (6, 16), (2, 4, 9, 10), (1, 2, 512, 64)
 _ROWS = [Input(min=(2, 16), max=(9, 16))]
 
 
@@ -121,7 +122,7 @@ _converted("GRID_SAMPLE", lambda x, grid: F.grid_sample(x, grid, align_corners=F
 _converted("QUANTIZE, DEQUANTIZE", _fake_int8, _X)
 _converted(
     "ATTENTION_INPUT, ATTENTION_OUTPUT",
-    F.scaled_dot_product_attention,
+    functools.partial(F.scaled_dot_product_attention, is_causal=True),
     *[_HEADS] * 3,
     precision="fp16",
     limit=FP16,

@@ -67,6 +67,11 @@ def convert(model: Raw, sizes: Generation, options: Options) -> tuple[Program, d
         layers=sum(part.layers for part in reports),
         activation_bytes=sum(part.activation_bytes for part in reports),
         weight_bytes=sum(part.weight_bytes for part in reports),
+        kernels=tuple(
+            dataclasses.replace(kernel, engine=index)
+            for index, part in enumerate(reversed(reports))  # the decoder's first
+            for kernel in part.kernels
+        ),
     )
     generation = {
         "class": structure.describe(type(model), lambda *_: None),

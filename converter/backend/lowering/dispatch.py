@@ -204,7 +204,7 @@ def run_graph(graph: fx.Graph, operands: Sequence[Value]) -> Value:
     return fx.map_arg(graph.output_node().args[0], values.__getitem__)
 
 
-def run_node(node: fx.Node, values: dict[fx.Node, Value]) -> Value:
+def run_node(node: fx.Node, values: Mapping[fx.Node, Value]) -> Value:
     """Lower one node, in the float dtype of its `meta.COMPUTE` if it has one, and check the result."""
     net, expected, compute = current(), val(node), meta.COMPUTE.get(node)
     if node.op == "get_attr":

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import operator
 import traceback
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,14 +18,16 @@ from ...capture.guards import Guards
 from ...core.errors import ConversionError, RuleError, Unsupported
 from ...core.text import dtype_name
 from ...ir import meta, private
-from ...ir.graph import SYMBOLIC, op_name, origin, val
+from ...ir.graph import SYMBOLIC, op_name, origin, readers, val
 from ...ir.kv_cache import UPDATE_CACHE
 from ...ir.patches import any_size
 from ...ir.traits import attention_mask
 from ...passes.precision.ops import FAKE_QUANTIZE
 from . import registry
+from .conditionals import Conditionals, skippable
 from .dispatch import decomposition, run_node
 from .network import Network
+from .quantized_products import QuantizedProduct, quantized_products
 from .query_blocks import RowsOf, WrittenOut, written_out
 from .rotary import Rotation, rotations
 from .tensor import Tensor, Value, WrongResult, held
@@ -61,32 +63,33 @@ def lower(
     graph, failures, namer = module.graph, [], _Namer(net)
     values = {} if values is None else values
     net.sizes.given = {symbol for symbol, axis in guards.names.items() if axis in guards.axes}
+    net.streams.start_at(" ".join(outputs))
     with net.active(), any_size(), torch.no_grad():
         for node, name in zip(graph.find_nodes(op="placeholder"), inputs):
             values[node] = _placeholder(net, name, val(node))
             _name_axes(values[node], guards)
             if isinstance(values[node], _Absent) and not node.users:
                 failures.append(Failure(node, _why_absent(val(node))))
-        patterns: dict[fx.Node, WrittenOut | Rotation] = {**written_out(graph)}
+        patterns: dict[fx.Node, WrittenOut | Rotation | QuantizedProduct] = {**written_out(graph)}
         patterns |= rotations(graph) if net.backend.has_layer("rotary_embedding") else {}
-        for node in graph.nodes:
+        patterns |= quantized_products(graph) if net.backend.name == "rtx" else {}
+        conditionals = Conditionals(net, values, skippable(graph, net.builder.options))
+        for node in conditionals.order(graph):
             if node.op in ("placeholder", "output"):
                 continue
             try:
                 if node in left_out:
                     raise Unsupported("it is to stay in PyTorch")
+                _check_inputs(node, values)
+                visible = conditionals.place(node)
                 net.quantized = any(source.target is FAKE_QUANTIZE for source in node.all_input_nodes)
                 net.may_overwrite = node.target is UPDATE_CACHE and _replaces_input(node)
-                net.mask_rows = RowsOf(mask, values) if (mask := attention_mask(node)) else None
+                net.mask_rows = RowsOf(mask, visible) if (mask := attention_mask(node)) else None
+                net.hides_no_row = meta.HIDES_NO_ROW.on(node)
                 with guards.caused_by(origin(node)):
-                    values[node] = _lower_node(node, values)
                     # The builder drops the layers that a pattern leaves unread.
-                    if (
-                        node in patterns
-                        and not failures
-                        and (better := patterns[node].lower(values)) is not None
-                    ):
-                        values[node] = better
+                    better = patterns[node].lower(visible) if node in patterns and not failures else None
+                    values[node] = _lower_node(node, visible) if better is None else better
             except Unsupported as error:
                 net.builder.take_errors()
                 failures.append(Failure(node, str(error), follows=_follows(node, values)))
@@ -103,16 +106,19 @@ def lower(
 
 
 def _replaces_input(node: fx.Node) -> bool:
-    readers = [user for user in node.args[0].users if not isinstance(val(user), SYMBOLIC)]
-    return node.args[0].op == "placeholder" and readers == [node] and node.graph.output_node() in node.users
+    cache = node.args[0]
+    return cache.op == "placeholder" and readers(cache) == [node] and node.graph.output_node() in node.users
 
 
-def _lower_node(node: fx.Node, values: dict[fx.Node, Value]) -> Value:
+def _check_inputs(node: fx.Node, values: Mapping[fx.Node, Value]) -> None:
     if why := meta.UNPADDED.get(node):
         raise Unsupported(why)
     for source in node.all_input_nodes:
         if isinstance(values[source], _Absent):
             raise Unsupported(_why_absent(val(source)))
+
+
+def _lower_node(node: fx.Node, values: Mapping[fx.Node, Value]) -> Value:
     try:
         return run_node(node, values)
     except ConversionError:

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from ...ir.graph import Size, statically_known
-from .shuffle import same_shape
+from ...ir.graph import Size, same_shape, statically_known
 from .tensor import Scalar, Tensor, current
 
 _NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}

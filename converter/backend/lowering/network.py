@@ -19,6 +19,7 @@ from ..builder import Builder
 from . import dispatch
 from .fusion import Fusion
 from .sizes import Sizes
+from .streams import Streams
 from .tensor import ACTIVE, BYTES, Rows, Tensor, Value, held
 
 #: Layers that only move elements. TensorRT does not take 8-bit integers in all of them.
@@ -52,8 +53,13 @@ class Network:
         self.may_overwrite = False
         #: If it is attention with a mask, what computes some rows of that.
         self.mask_rows: Rows | None = None
+        #: Whether that mask is known to leave each query a key.
+        self.hides_no_row = False
+        #: For a mask and a number of heads that share keys, the mask with its rows repeated for those.
+        self.stacked_masks: dict[tuple[Tensor, int], Tensor | None] = {}
         #: Whether it has a loop or a conditional so far.
         self.has_control_flow = False
+        self.streams = Streams()
         self._fusion = Fusion()
         self._numbers: dict[tuple[str, torch.dtype | None], Tensor] = {}
         self._dtypes = {

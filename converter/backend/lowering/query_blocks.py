@@ -15,7 +15,6 @@ from ...ir import meta
 from ...ir.axes import keeps_apart, permutation
 from ...ir.graph import (
     HALF_DTYPES,
-    SYMBOLIC,
     Size,
     arguments,
     at_most,
@@ -24,6 +23,8 @@ from ...ir.graph import (
     emit,
     fake_mode,
     faking,
+    readers,
+    same_shape,
     statically_known,
     val,
 )
@@ -31,7 +32,6 @@ from ...ir.random import is_random
 from ...ir.traits import Access, contraction, is_pointwise, is_softmax, traits
 from .dispatch import run_graph
 from .layers import elementwise, iota, take_clamped
-from .shuffle import same_shape
 from .tensor import BYTES, Net, Tensor, Value, current
 
 #: Beyond this many scores, attention that is not fused takes this many queries at a time.
@@ -130,8 +130,8 @@ def written_out(graph: fx.Graph) -> dict[fx.Node, WrittenOut]:
 
 def _next_product(node: fx.Node) -> fx.Node | None:
     """The one that a node goes into, if nothing else needs it whole."""
-    while len(readers := [user for user in node.users if not isinstance(val(user), SYMBOLIC)]) == 1:
-        if called(node := readers[0]) in _PRODUCTS:
+    while len(users := readers(node)) == 1:
+        if called(node := users[0]) in _PRODUCTS:
             return node
         if not (is_pointwise(node) or traits(node).access is Access.RESHAPE):
             break

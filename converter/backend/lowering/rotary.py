@@ -15,10 +15,18 @@ import torch
 from torch import fx
 
 from ...ir.axes import permutation
-from ...ir.graph import arguments, attribute, called, compute_dtype, is_constant, statically_known, val
+from ...ir.graph import (
+    arguments,
+    attribute,
+    called,
+    compute_dtype,
+    is_constant,
+    same_shape,
+    statically_known,
+    val,
+)
 from ...ir.random import is_random
 from ...ir.traits import Access, is_pointwise, traits
-from .shuffle import same_shape
 from .tensor import Tensor, Value
 
 aten = torch.ops.aten

@@ -6,14 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from ...ir.graph import Size, statically_known
+from ...ir.graph import Size, same_shape
 
 _T = TypeVar("_T")
-
-
-def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
-    """Whether two shapes are equal on every call."""
-    return len(a) == len(b) and all(statically_known(x == y) for x, y in zip(a, b))
 
 
 def long_axes(shape: Sequence[Size]) -> list[int]:

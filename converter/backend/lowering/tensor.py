@@ -16,9 +16,9 @@ from ...core._trt import Backend
 from ...core.aliases import TrtObject
 from ...core.errors import Unsupported
 from ...ir import private
-from ...ir.graph import Size, Symbolic, statically_known
+from ...ir.graph import Size, Symbolic, same_shape, statically_known
 from ..builder import Builder
-from .shuffle import Shuffle, long_axes, same_shape
+from .shuffle import Shuffle, long_axes
 
 aten = torch.ops.aten
 
@@ -58,6 +58,13 @@ class Rows(Protocol):
     def __call__(self, rows: Tensor) -> Tensor: ...
 
 
+class NetStreams(Protocol):
+    """What rules ask for random numbers. `Streams` implements and describes it."""
+
+    def take(self) -> tuple[Tensor, Tensor]: ...
+    def inside(self, loop: TrtObject) -> AbstractContextManager[None]: ...
+
+
 class Net(Protocol):
     """What tensors and rules ask of their network. `Network`, which is built on them, implements it."""
 
@@ -69,15 +76,20 @@ class Net(Protocol):
     traces: dict[Hashable, tuple[fx.Graph, private.TreeSpec]]
     may_overwrite: bool
     has_control_flow: bool
+    hides_no_row: bool
+    stacked_masks: dict[tuple[Tensor, int], Tensor | None]
     mask_rows: Rows | None
 
     @property
     def sizes(self) -> NetSizes: ...
+    @property
+    def streams(self) -> NetStreams: ...
     def active(self) -> AbstractContextManager[None]: ...
     def call(self, function: Callable[..., Value], /, *args: Value, **kwargs: Value) -> Value: ...
     def layer(self, kind: str, *args: TrtObject, **attributes: TrtObject) -> TrtObject: ...
     def output(self, layer: TrtObject, shape: Sequence[Size] | None = None, index: int = 0) -> Tensor: ...
     def wrap(self, raw: TrtObject, shape: Sequence[Size] | None = None) -> Tensor: ...
+    def input(self, name: str, dtype: torch.dtype, shape: Sequence[Size]) -> Tensor: ...
     def constant(self, value: Value, dtype: torch.dtype | None = None) -> Tensor: ...
     def weights(self, tensor: Tensor | None) -> TrtObject: ...
     def dtype(self, dtype: torch.dtype) -> TrtObject: ...

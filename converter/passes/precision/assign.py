@@ -76,7 +76,10 @@ def assign(graph: fx.Graph, dtype: torch.dtype | None, pins: Pins, ranges: Range
         if node.target in (FAKE_QUANTIZE, DEQUANTIZE):
             _match_readers(node)
         elif dtype in HALF_DTYPES and node not in unfit and _only_its_statistics_are_wide(node):
-            _store_once(node, dtype)
+            if called(node) in ("group_norm", "instance_norm") and _is_between(node, dtype):
+                meta.COMPUTE.set(node, dtype)
+            else:
+                _store_once(node, dtype)
 
 
 def _has_choice(node: fx.Node) -> bool:
@@ -131,6 +134,18 @@ def _match_readers(node: fx.Node) -> None:
 def _only_its_statistics_are_wide(node: fx.Node) -> bool:
     whole = in_family(node, Family.NORM) and isinstance(val(node), torch.Tensor)
     return whole and meta.KEPT.get(node) == STATISTICS and not meta.WIDENED.get(node)
+
+
+def _is_between(norm: fx.Node, dtype: torch.dtype) -> bool:
+    """Whether a norm's input is computed in `dtype` and its result is read in it.
+
+    TensorRT's norm layer may then take and give `dtype`, as it keeps its statistics in fp32 by itself. Around
+    a layer norm, casts are fused into the norm's kernel. Around these, they would write fp32 tensors to
+    memory.
+    """
+    return all(
+        meta.COMPUTE.get(node) is dtype and not meta.KEPT.on(node) for node in (norm.args[0], *norm.users)
+    )
 
 
 def _store_once(norm: fx.Node, dtype: torch.dtype) -> None:

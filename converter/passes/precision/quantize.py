@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from torch import fx
 from ...core.errors import InputError
 from ...ir import meta
 from ...ir.graph import (
+    arguments,
     attribute,
     called,
     compute_dtype,
@@ -37,15 +39,19 @@ class Placement:
     weights: list[fx.Node] = field(default_factory=list)
     #: Tensors to quantize, with the nodes that are to read the quantized form.
     activations: dict[fx.Node, list[fx.Node]] = field(default_factory=dict)
+    #: Convolutions that stay as they are, as TensorRT would only turn them back into floats.
+    without_kernel: list[fx.Node] = field(default_factory=list)
 
 
-def place(graph: fx.Graph, weight_only: bool, spared: Callable[[fx.Node], object]) -> Placement:
+def place(graph: fx.Graph, format: str, weight_only: bool, spared: Callable[[fx.Node], object]) -> Placement:
     """What to quantize. What the model has quantized itself stays as it is."""
     placement = Placement()
     weighted = [node for node in graph.nodes if _is_weighted(node)]
     layers = [node for node in weighted if not spared(node)]
     if weight_only:
         layers = [node for node in layers if called(node) != "convolution"]
+    placement.without_kernel = [node for node in layers if not _has_kernel(node, format)]
+    layers = [node for node in layers if node not in placement.without_kernel]
     placement.weights = [node for node in layers if is_constant(factors(node)[1])]
     readers = [(factors(node)[0], node) for node in layers]
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
@@ -63,6 +69,18 @@ def _is_weighted(node: fx.Node) -> bool:
     weight = factors(node)[1]
     fixed = is_constant(weight) or weight.target is DEQUANTIZE
     return fixed and val(weight).numel() > 0 and (called(node) == "convolution" or val(weight).ndim == 2)
+
+
+def _has_kernel(layer: fx.Node, format: str) -> bool:
+    """By TensorRT's release notes, NVIDIA's Model Optimizer, and TensorRT-RTX's lists of kernels."""
+    if called(layer) != "convolution" or factors(layer)[1].target is DEQUANTIZE:
+        return True
+    given, (outputs, inputs, *taps) = arguments(layer), val(factors(layer)[1]).shape
+    if given["transposed"] or not isinstance(groups := given["groups"], int):
+        return False
+    if format == "fp8":
+        return groups == 1 and min(inputs, outputs) > 16 and math.prod(taps) <= 32
+    return groups == 1 or inputs == outputs // groups == 1 or inputs % 4 == outputs // groups % 4 == 0
 
 
 def _is_on_grid(node: fx.Node) -> bool:

@@ -13,6 +13,7 @@ from torch import fx
 
 from ...core import progress
 from ...core.errors import InputError, warn
+from ...ir import meta
 from ...ir.graph import floats, is_constant, op_name, origin, val
 from ...ir.traits import factors
 from . import quantize
@@ -94,6 +95,8 @@ class Scheme:
         placement = self._place(graph, pins)
         quantize.quantize_activations(placement, seen.ranges.histograms, self.weights)
         quantize.quantize_weights(placement.weights, self.weights)
+        for layer in placement.without_kernel:
+            meta.NO_KERNEL.set(layer, self.weights)
         for layer in filter(seen.means.__contains__, placement.weights):
             correct_bias(layer, seen.means[layer])
 
@@ -109,6 +112,8 @@ class Scheme:
         stored = {node.args[0] for node in graph.find_nodes(op="call_function", target=DEQUANTIZE)}
         reached = sum(val(codes).numel() for codes in stored)
         layers = "convolution or linear layer" if self.activations else "linear layer"
+        if any(map(meta.NO_KERNEL.on, graph.nodes)):
+            layers = f"{layers} that TensorRT has such kernels for"
         if not reached and "pinned modules" not in left:
             warn(f"Nothing is quantized: the model has no {layers} for it.")
         elif reached < left.total():
@@ -122,5 +127,8 @@ class Scheme:
         if self.weights is None:
             return quantize.Placement()
         return quantize.place(
-            graph, not self.activations, spared=lambda node: pins(origin(node).module) or self.named(node)
+            graph,
+            self.weights,
+            not self.activations,
+            spared=lambda node: pins(origin(node).module) or self.named(node),
         )

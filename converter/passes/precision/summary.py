@@ -14,6 +14,7 @@ from ...ir import meta
 from ...ir.graph import called, floats, in_float64, op_name, origin, val
 from ...ir.traits import factors, flops, is_matrix, moves
 from .assign import NAMES
+from .kinds import STATISTICS
 from .ops import DEQUANTIZE, FAKE_QUANTIZE
 
 _COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
@@ -49,7 +50,13 @@ def summarize(module: fx.GraphModule, tf32: bool) -> Summary:
         if count := flops(node):
             counts[_multiplies_in(node)] += count
     kept = (
-        Kept(origin(node).module, op_name(node), origin(node).place, NAMES[dtype_of(node)], reason)
+        Kept(
+            origin(node).module,
+            op_name(node),
+            origin(node).place,
+            "fp32" if reason == STATISTICS else NAMES[dtype_of(node)],
+            reason,
+        )
         for node in nodes
         if node.target not in (FAKE_QUANTIZE, DEQUANTIZE) and (reason := _why_kept(node))
     )
@@ -69,6 +76,8 @@ def summarize(module: fx.GraphModule, tf32: bool) -> Summary:
 def _why_kept(node: fx.Node) -> str | None:
     if in_float64(node) and (not moves(node) or called(node) == "_to_copy"):
         return "float64 in the model"
+    if (format := meta.NO_KERNEL.get(node)) and not meta.KEPT.on(node):
+        return f"no {format} kernel for its shape"
     return None if moves(node) else meta.KEPT.get(node)
 
 

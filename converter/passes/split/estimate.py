@@ -69,7 +69,7 @@ class Estimator:
                 self.born[joins], self.fused[place] = np.minimum(self.born[joins], place), 0
         self.flops = np.array([flops(node) for node in steps], float)
         self.overwrites = np.array([self._overwritten(node) for node in steps], int)
-        self.reads = np.array([_input_bytes(node) for node in steps], float)
+        self.reads = np.array([sum(_input_copies(node).values()) for node in steps], float)
         # The inputs and outputs are the caller's memory, unless they are converted to another dtype.
         outputs = layout.last_use >= count
         self.own = np.where(outputs, [_converted(node) for node in steps], 1) * self.bytes
@@ -171,10 +171,9 @@ class Estimator:
         tile = alive @ (counted * results * copies * self.fused[place, None])
         tile += self.scores[first:stop, None] * share[: len(steps)]
         for i, node in enumerate(steps):  # a grid is cut from strips
-            for x in node.all_input_nodes if self.reads[first + i] else ():
-                if x.op == "placeholder":
-                    part = share[rows[x]] + 2 * strip[rows[x]] * ((counts > 1).sum(1) > 1) * self.strips
-                    tile[i] += part * self.reads[first + i]
+            for x, size in _input_copies(node).items() if self.reads[first + i] else ():
+                part = share[rows[x]] + 2 * strip[rows[x]] * ((counts > 1).sum(1) > 1) * self.strips
+                tile[i] += part * size
         work = self.flops[first:stop, None]
         return Stages(
             [tuple((d, n) for d, n in zip(earliest, row) if n > 1) for row in counts.tolist()],
@@ -270,7 +269,9 @@ class Estimator:
     def _overwritten(self, node: fx.Node) -> int:
         """The step whose memory this one takes over, as TensorRT fuses it into that or only renames it."""
         place, here = self.layout.place, self.layout.place[node]
-        dying = [place[x] for x in node.all_input_nodes if x in place and _passes_through(node)]
+        sources = [x for x in node.all_input_nodes if x in place and _passes_through(node)]
+        # What waits for its own statistic is in memory by then, and no kernel works in place.
+        dying = [place[x] for x in sources if moves(node) or not any(map(self.layout.reduces, x.users))]
         fits = (i for i in dying if self.layout.last_use[i] == here and self.fused[i] >= self.fused[here])
         return max(fits, default=-1)
 
@@ -353,9 +354,9 @@ def _converted(node: fx.Node) -> bool:
     return meta.COMPUTE.get(node) not in (None, getattr(meta.VAL.of(node), "dtype", None))
 
 
-def _input_bytes(node: fx.Node) -> float:
-    """A step that reads an input of the graph has a copy of it in its own dtype or layout."""
+def _input_copies(node: fx.Node) -> dict[fx.Node, float]:
+    """A step that reads inputs of the graph has a copy of each in its own dtype or layout, of these bytes."""
     if not (_converted(node) or called(node) == "convolution") or not _bytes(node):
-        return 0
+        return {}
     each = costs.tensor_bytes(node) / costs.elements(node)
-    return sum(costs.elements(x) * each for x in node.all_input_nodes if x.op == "placeholder")
+    return {x: costs.elements(x) * each for x in node.all_input_nodes if x.op == "placeholder"}

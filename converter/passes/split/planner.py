@@ -25,7 +25,7 @@ MAX_NODES, MAX_GROWTH = 1000, 3.5
 #: Beyond this many in one stage, a loop is better even at some more FLOPs.
 _MANY_NODES = 300
 #: The numbers of strips that all stages may have in common.
-_STRIPS = (2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64)
+_STRIPS = (2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48, 64)
 #: The builder packs a tile's tensors about this much less tightly than their lifetimes allow.
 _TILE_FACTOR = 1.4
 #: A node of a tile whose length is dynamic takes the builder as long as this many others.
@@ -45,6 +45,9 @@ class Tiling:
     cost: float = 0.0
     #: How many nodes the tiles add to the network.
     nodes: float = 0.0
+    #: The estimate for its last stage if the results are joined. Their whole tensor is then there from the
+    #: first strip on, and cannot take the place of the strips that the stage reads.
+    joined: float = 0.0
 
 
 @dataclass
@@ -62,6 +65,8 @@ class _Ways:
     nodes: np.ndarray
     #: By start, the bytes of the results.
     results: np.ndarray
+    #: By start, whether a large tensor from before the stage is still needed after it.
+    passed: np.ndarray
 
     def only(self, columns: np.ndarray) -> _Ways | None:
         grids = list(itertools.compress(self.grids, columns))
@@ -71,7 +76,8 @@ class _Ways:
     def after(self, tiling: Tiling, stop: int, at: tuple[int, int], peak: float) -> Tiling:
         stage = Stage(int(self.starts[at[0]]), stop, self.grids[at[1]], bool(self.loop[at[1]]))
         cost, nodes = tiling.cost + float(self.cost[at]), tiling.nodes + float(self.nodes[at])
-        return Tiling((*tiling.stages, stage), max(tiling.peak, float(peak)), cost, nodes)
+        peak, joined = max(tiling.peak, float(peak)), float(self.peaks[0][at])
+        return Tiling((*tiling.stages, stage), peak, cost, nodes, joined)
 
 
 def _least(prices: np.ndarray) -> tuple[int, int] | None:
@@ -179,14 +185,19 @@ class Planner:
         for before, stop in itertools.pairwise(self.estimate.boundaries):
             ways, whole = self._choices(strips)[stop], self.whole[before:stop].max()
             for in_strips, found in enumerate(best):
-                if (old := found.get(before)) and whole <= limit:
-                    tiling = dataclasses.replace(old, peak=max(old.peak, whole))
-                    offer(bool(in_strips) and before in self._small, stop, tiling)
+                if old := found.get(before):
+                    stays = bool(in_strips) and before in self._small
+                    if (peak := max(old.peak, whole, 0 if stays else old.joined)) <= limit:
+                        offer(stays, stop, dataclasses.replace(old, peak=peak))
                 if ways and found:
                     so_far = np.array([priced(found.get(start)) for start in ways.starts.tolist()])
                     total, peaks = so_far[:, None] + ways.cost + price * ways.nodes, ways.peaks[in_strips]
-                    if at := _least(np.where(peaks <= limit, total, np.inf)):
-                        offer(strips > 0, stop, ways.after(found[ways.starts[at[0]]], stop, at, peaks[at]))
+                    # A whole tensor that outlasts the stage cannot give way to strips later on.
+                    leaves_strips = (strips > 0) & (bool(in_strips) | ~ways.passed)
+                    for kind in {*leaves_strips.tolist()}:
+                        fits = (peaks <= limit) & (leaves_strips == kind)[:, None]
+                        if at := _least(np.where(fits, total, np.inf)):
+                            offer(kind, stop, ways.after(found[ways.starts[at[0]]], stop, at, peaks[at]))
         ends = [found[end] for found in best if (end := self.estimate.boundaries[-1]) in found]
         return min(ends, key=priced, default=None)
 
@@ -202,7 +213,7 @@ class Planner:
             if a >= 0 and d not in layout.channels
         ]
         equal = [count for count in _STRIPS if sizes and sizes[0] % count == 0]
-        return equal if len(equal) > 3 else list(_STRIPS)
+        return [*equal, *(count for count in _STRIPS if count > equal[-1])] if equal[3:] else list(_STRIPS)
 
     @functools.cached_property
     def _small(self) -> set[int]:
@@ -297,7 +308,8 @@ class Planner:
         outermost = (cuts == 1) & (counts[:, 0] > 1) & (next(iter(earliest)) not in layout.channels)
         strips = outermost & ~nested
         peak = held + made + _TILE_FACTOR * stages.tile + self.scratch
-        peaks = np.maximum(np.stack([peak, peak - strips * np.minimum(stages.dying, made)]), joining)
+        freed = strips * np.minimum(stages.dying, made) * self._exact(starts, stop, earliest)
+        peaks = np.maximum(np.stack([peak, peak - freed]), joining)
 
         length = stop - np.array(starts)[:, None]
         nodes = length * np.where(loop, 1, stages.tiles * np.where(dynamic, _DYNAMIC_NODE, 1) - 1)
@@ -322,4 +334,12 @@ class Planner:
             cost,
             nodes,
             results[:, 0],
+            (estimate.held[stop] - kept[:, 0]) > layout.small,
         )
+
+    def _exact(self, starts: list[int], stop: int, earliest: dict[int, int]) -> np.ndarray:
+        """By start, whether no result has a halo. A strip with one does not fit where a strip without was."""
+        layout, (dimension, first) = self.layout, next(iter(earliest.items()))
+        margins = layout.margins(first, stop, dimension)
+        wider = [layout.place[node] for node in layout.results(first, stop) if margins[node] != (0, 0)]
+        return np.array(starts)[:, None] > max(wider, default=-1)

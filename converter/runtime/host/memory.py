@@ -10,8 +10,8 @@ import numpy as np
 from ...core.program import Binding, Engine
 from .tiles import Arrays, raw_dtype, shape_at
 
-#: What TensorRT demands of an address.
-_ALIGNMENT = 256
+#: A context's memory must have the device's alignment, which is this on every GPU. Tensors need only half.
+_ALIGNMENT = 512
 
 
 def aligned(size: int) -> int:

@@ -10,7 +10,7 @@ from types import EllipsisType
 import numpy as np
 
 from ...core import progress
-from ...core.program import Binding, Engine, Program
+from ...core.program import SEED, Binding, Engine, Program
 from ...core.sizes import Size, evaluate
 from ...core.sweep import PLACE, Part, Window
 
@@ -56,6 +56,8 @@ class Tiles:
         """Fill `tile` with an input of the engine."""
         if binding.name == PLACE:
             tile[:] = *place, *shape_at(self.sweep.numbers, self._axes)
+        elif binding == SEED:
+            tile[:] = self._values[SEED.name]
         elif part := self.sweep.reads.get(binding.name):
             whole = self._values[part.name]
             runs = [self._runs(window, place, whole, tile) for window in part.windows]

@@ -11,10 +11,11 @@ import torch
 from ... import simulator
 from ...core.aliases import Raw
 from ...core.errors import InputError, SimulationError
-from ...core.program import Engine, Program, TorchPiece
+from ...core.program import SEED, Engine, Program, TorchPiece
 from ...core.sizes import evaluate
 from ...core.text import dtype_name
 from ...ir import private
+from ...ir.generator import new_seed
 from ...ir.graph import without_autocast
 from .. import cuda_torch
 from ..checks import bind_axes
@@ -60,8 +61,9 @@ class Executor:
         """The program's outputs, for inputs on a GPU, or on the CPU if its tensors live on the host."""
         axes = self.check(tensors)
         if self._on_host:
-            return self._swept(self._on_host.run, tensors)
+            return self._swept(self._on_host.run, self._seeded(tensors, "cpu"))
         device = cuda_torch.device_of(tensors)
+        tensors = self._seeded(tensors, device)
         if (weights := self._weights) is not None:
             tensors = tensors | weights.on(device)
         if self._one_engine and not self.program.float64_outputs:
@@ -79,6 +81,7 @@ class Executor:
                 "This model was saved without its network, so it can only run on a GPU. "
                 "Save it with m.save(folder, simulation=True) to simulate it after loading."
             )
+        tensors = self._seeded(tensors, "cpu")
         if self._on_host:
             return self._swept(self._on_host.simulate, tensors)
         steps = [
@@ -109,6 +112,9 @@ class Executor:
             self._on_host.close()
         if self._weights:
             self._weights.close()
+
+    def _seeded(self, tensors: Tensors, device: torch.device | str) -> Tensors:
+        return tensors | {SEED.name: new_seed(device)} if self.program.takes_seed else tensors
 
     def _swept(self, run: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
         values = run(tensors | (self._weights.on_cpu() if self._weights else {}))

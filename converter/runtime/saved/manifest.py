@@ -15,7 +15,7 @@ from ...core import sizes
 from ...core._trt import DTYPES
 from ...core.aliases import Json
 from ...core.errors import FormatError
-from ...core.program import Binding, Engine, Length, Program, TorchPiece
+from ...core.program import SEED, Binding, Engine, Length, Program, TorchPiece
 from ...core.sizes import Guard, Range
 from . import additions
 from .fields import Field
@@ -23,8 +23,8 @@ from .sweeps import check_sweep
 
 NAME = "model.json"
 FORMAT = "trt-converter"
-#: The newest format. A program that uses none of its `additions` is written as format 1.
-VERSION = 2
+#: The newest format. A program is written in the oldest that holds it: 2 has the `additions`, and 3 the seed.
+VERSION = 3
 
 #: Every name this format gives a file. A manifest can make us read or delete nothing else.
 FILE_NAME = re.compile(r"model(\.\d{1,6})?\.(plan|network|safetensors|bin)")
@@ -79,7 +79,7 @@ def encode(program: Program, simulation: Sequence[bytes] | None) -> dict[str, by
     more = added(program)
     document = {
         "format": FORMAT,
-        "format_version": VERSION if additions.used(program) else 1,
+        "format_version": VERSION if program.takes_seed else 2 if additions.used(program) else 1,
         "files": {name: {"bytes": len(data), "sha256": _digest(data)} for name, data in files.items()},
         "inputs": [asdict(binding) for binding in program.inputs],
         "outputs": [asdict(binding) for binding in program.outputs],
@@ -149,7 +149,7 @@ class Manifest:
             if len({binding.name for binding in bindings}) < len(bindings):
                 raise root[key].damaged("has two of one name")
         more = additions.read(Program, root, self._file)
-        known = {binding.name for binding in inputs} | used | {*more.get("swappable", {}).values()}
+        known = {binding.name for binding in inputs} | used | {SEED.name, *more.get("swappable", {}).values()}
         steps = root["steps"].each(lambda field: self._step(field, known))
         root["outputs"].each(lambda field: field["name"].among(known, "written by any step"))
         writes = root["writes"]

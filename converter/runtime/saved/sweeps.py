@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...core import sizes
 from ...core._trt import DTYPES
 from ...core.errors import FormatError
-from ...core.program import Engine
+from ...core.program import SEED, Engine
 from ...core.sweep import MERGES, PLACE
 from .fields import Field
 
@@ -19,7 +19,7 @@ def check_sweep(engine: Engine, field: Field, known: set[str]) -> None:
         raise field["writes"].damaged("should have the engine's outputs")
     for binding in engine.inputs:
         place = binding.name == PLACE and binding.shape == (len(sweep.counts) + len(sweep.numbers),)
-        if not (place or binding.name in sweep.reads or 0 in binding.shape):
+        if not (place or binding == SEED or binding.name in sweep.reads or 0 in binding.shape):
             raise field["reads"].damaged(f"should say what the input {binding.name!r} is")
     written = [*sweep.counts, *sweep.numbers]
     for key, parts in (("reads", sweep.reads), ("writes", sweep.writes)):

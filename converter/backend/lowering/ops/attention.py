@@ -1,4 +1,8 @@
-"""Scaled dot-product attention: TensorRT's fused layer where it applies, else two products and a softmax."""
+"""Scaled dot-product attention, mostly as two products and a softmax, which the builder fuses into one.
+
+TensorRT's own attention layer gives the same kernel, and then one more to move the heads. It is used only for
+long causal attention, as it alone is told that half of the scores need not be computed.
+"""
 
 from __future__ import annotations
 
@@ -35,26 +39,30 @@ def attention(
 ) -> Tensor:
     if dropout:
         raise Unsupported("its dropout is random; pass dropout_p=0 when the model is not training")
-    scale = _default_scale(q) if scale is None else scale
-    prescaled = is_number(scale) and scale == 1
-    if not prescaled:
+    net, scale = q.net, _default_scale(q) if scale is None else scale
+    if not (is_number(scale) and scale == 1):
         q = (q.with_rank(max(q.ndim, 5)) * scale).reshape(q.shape)  # see `_just_scaled`
-    rows_of = None if causal else q.net.mask_rows
+    computed = None if causal else net.mask_rows
+    guarded = mask is not None and (causal or not net.hides_no_row)
     fused = is_fused(q.dtype, at_most(q.shape[-1]), at_most(v.shape[-1]))
-    cut = is_long([*q.shape[:-1], k.shape[-2]]) and (not fused or bool(rows_of and rows_of.is_looked_up))
+    cut = is_long([*q.shape[:-1], k.shape[-2]]) and (not fused or bool(computed and computed.is_looked_up))
     mask = _in_dtype_of(q, mask)
     if mask is not None and causal:
         mask, causal = _hide(mask, _past(iota(q.shape[-2]), k)), False
-    # Of queries that the model has scaled, the layer holds one more copy than the fused products do.
-    leaner = cut or (prescaled and not causal and q.dtype != torch.float32)
-    if not leaner and _takes_layer(q, k, mask, causal) and _fuses(q, k, v, mask):
-        y = _fused(q, k, v, mask, causal)
+    if causal and fused and _takes_layer(q, k, v):
+        return _causal_layer(q, k, v)
+    rows_of = computed or _rows_of(mask)
+    if enable_gqa and (cut or not _can_stack(q, k, v, mask)):
+        k, v, enable_gqa = _repeat_heads(k, q.shape[-3]), _repeat_heads(v, q.shape[-3]), False
+    if cut:
+        return _in_blocks(q, k, v, rows_of, causal, guarded)
+    if mask is not None and guarded and mask.value is None and _is_one_row(mask) and not enable_gqa:
+        return _with_values_guarded(q, k, v, mask)
+    if enable_gqa:
+        y = _stacked(q, k, v, mask, rows_of, causal)
     else:
-        k, v = (_repeat_heads(x, q.shape[-3]) if enable_gqa else x for x in (k, v))
-        if cut:
-            return _in_blocks(q, k, v, rows_of or _rows_of(mask), causal)
         y = _written_out(q, k, v, _past(iota(q.shape[-2]), k) if causal else mask)
-    return y if mask is None else _zero_hidden_rows(y, mask)
+    return _zero_hidden_rows(y, mask) if mask is not None and guarded else y
 
 
 def _in_dtype_of(q: Tensor, mask: Tensor | None) -> Tensor | None:
@@ -65,40 +73,80 @@ def _in_dtype_of(q: Tensor, mask: Tensor | None) -> Tensor | None:
     return mask.to(q.dtype) if same or q.dtype == torch.float32 else mask
 
 
-def _takes_layer(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> bool:
-    """The layer needs its mask whole and in its own type. See `passes/attention.py` for the other way."""
-    if q.net.widens_sums(q) or (causal and _causal_is_wrong(k)):
-        return False
-    if mask is None or q.dtype == torch.float32:
-        return True
-    large = mask.value is None and has_many_scores(q.shape[-2], k.shape[-2])
-    return mask.dtype in (torch.bool, q.dtype) and not large
-
-
-def _written_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def _written_out(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, hidden: Tensor | float = -math.inf
+) -> Tensor:
     scores = product(q, k, transposed=True)
     if mask is not None and mask.dtype == torch.bool:
-        scores = _hide(scores, mask)
+        scores = where(mask, scores, hidden)
     elif mask is not None:
         scores = scores.to(mask.dtype) + mask
     return product(softmax(scores, -1).to(v.dtype), v)
 
 
+def _can_stack(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """Stacked, a mask that differs from head to head has to be stored whole."""
+    shared = mask is None or _is_for_all_heads(mask)
+    fixed = q.net.sizes.fixed([x.shape[-3] for x in (q, k, v)]) and k.shape[-3] == v.shape[-3] < q.shape[-3]
+    return (
+        fixed
+        and statically_known(q.shape[-2] > 0)
+        and (shared or not has_many_scores(q.shape[-2], k.shape[-2]))
+    )
+
+
+def _stacked(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    rows_of: Callable[[Tensor], Tensor | None],
+    causal: bool,
+) -> Tensor:
+    """The queries of all the heads that share keys, one below the other, as one head of more tokens."""
+    *batch, heads, tokens, width = q.shape
+    own, length = k.shape[-3], heads // k.shape[-3] * tokens
+
+    def rows() -> Tensor:
+        return iota(tokens).to(torch.int32).expand(heads // own, tokens).reshape(length)
+
+    if causal:
+        mask = _past(rows(), k)
+    elif mask is not None and not _is_for_all_heads(mask):
+        *outer, _, _, keys = mask.shape
+        mask = mask.expand(*outer, heads, tokens, keys).reshape(*outer, own, length, keys)
+    elif mask is not None and not _is_one_row(mask):
+        key = (mask, heads // own)  # Layers that share a mask share its rows.
+        if key not in q.net.stacked_masks:
+            q.net.stacked_masks[key] = _in_dtype_of(q, rows_of(rows()))
+        mask = q.net.stacked_masks[key]
+    y = _written_out(q.reshape(*batch, own, length, width), k, v, mask)
+    return y.reshape(*y.shape[:-3], heads, tokens, y.shape[-1])
+
+
+def _is_for_all_heads(mask: Tensor) -> bool:
+    return mask.ndim < 3 or statically_known(mask.shape[-3] == 1)
+
+
+def _is_one_row(mask: Tensor) -> bool:
+    return mask.ndim < 2 or statically_known(mask.shape[-2] == 1)
+
+
 def _rows_of(mask: Tensor | None) -> Callable[[Tensor], Tensor | None]:
-    if mask is None or mask.ndim < 2 or statically_known(mask.shape[-2] == 1):
+    if mask is None or _is_one_row(mask):
         return lambda rows: mask
     return lambda rows: take_clamped(mask, rows, -2)
 
 
 def _in_blocks(
-    q: Tensor, k: Tensor, v: Tensor, rows_of: Callable[[Tensor], Tensor | None], causal: bool
+    q: Tensor, k: Tensor, v: Tensor, rows_of: Callable[[Tensor], Tensor | None], causal: bool, guarded: bool
 ) -> Tensor:
     def block(rows: Tensor) -> Tensor:
         mask = _in_dtype_of(q, rows_of(rows))
         y = _written_out(
             take(for_loop(q), rows, -2), for_loop(k), for_loop(v), _past(rows, k) if causal else mask
         )
-        return y if mask is None else _zero_hidden_rows(y, mask)
+        return _zero_hidden_rows(y, mask) if mask is not None and guarded else y
 
     return in_blocks(q.net, q.shape[-2], -2, block)
 
@@ -126,12 +174,20 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
     )
 
 
-def _fuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """The layer takes (batch, heads, tokens, features), and broadcasts nothing but its mask."""
+def _takes_layer(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """The layer takes (batch, heads, tokens, features), and broadcasts nothing.
+
+    Torch-TensorRT reports wrong results from its first version, before TensorRT 11, for long causal
+    attention.
+    """
     net, tensors = q.net, (q, k, v)
-    if not (net.backend.has_layer("attention") or net.backend.has_layer("attention_v2")):
+    if (
+        not net.builder.options.attention_layer
+        or not net.backend.has_layer("attention_v2")
+        or net.widens_sums(q)
+    ):
         return False
-    if not q.ndim == k.ndim == v.ndim <= 4 or (mask is not None and mask.ndim > q.ndim):
+    if not q.ndim == k.ndim == v.ndim <= 4 or not has_many_scores(q.shape[-2], k.shape[-2]):
         return False
     batches, heads, _, widths = zip(*(_four_axes(x.shape) for x in tensors))
     return (
@@ -142,26 +198,6 @@ def _fuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
         and heads[0] % heads[1] == 0
         and widths[0] == widths[2]
         and not any(_just_scaled(x.reshape(_four_axes(x.shape))) for x in (q, k))
-        and not _maybe_widened(q)
-    )
-
-
-def _causal_is_wrong(k: Tensor) -> bool:
-    """Torch-TensorRT reports so for half precision and long keys, before TensorRT 11 and its new layer."""
-    old = not k.net.backend.has_layer("attention_v2")
-    return old and k.dtype != torch.float32 and at_most(k.shape[-2]) >= 512
-
-
-def _maybe_widened(x: Tensor) -> bool:
-    """Whether `x` is float32 in a network that casts from half precision.
-
-    TensorRT-RTX 1.7 crashes on an attention layer that reads such a cast. It fuses none in float32 anyway.
-    """
-    network, trt = x.net.raw, x.net.trt
-    return x.dtype == torch.float32 and any(
-        trt.ILayer.type.__get__(layer) == trt.LayerType.CAST
-        and layer.get_input(0).dtype in (trt.float16, trt.bfloat16)
-        for layer in map(network.get_layer, range(network.num_layers))
     )
 
 
@@ -185,26 +221,36 @@ def _four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape if len(shape) == 4 else (*shape[:-2], *[1] * (4 - len(shape)), *shape[-2:])
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+def _causal_layer(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     net, trt = q.net, q.net.trt
-    if net.backend.has_layer("attention_v2"):
-        kind, flag = "attention_v2", trt.CausalMaskKind.UPPER_LEFT if causal else trt.CausalMaskKind.NONE
-    else:
-        kind, flag = "attention", causal
     tensors = [x.reshape(_four_axes(x.shape)) for x in (q, k, v)]
-    # Unless it is decomposable, the build fails wherever there is no fused kernel, as in float32.
-    layer = net.layer(kind, *tensors, trt.AttentionNormalizationOp.SOFTMAX, flag, decomposable=True)
-    if mask is not None:  # it is documented to broadcast only over batch and heads
-        mask = mask.reshape(_four_axes(mask.with_rank(q.ndim).shape))
-        layer.mask = mask.expand(*mask.shape[:2], q.shape[-2], k.shape[-2]).trt
+    settings = trt.AttentionNormalizationOp.SOFTMAX, trt.CausalMaskKind.UPPER_LEFT
+    # Unless it is decomposable, the build fails wherever there is no fused kernel.
+    layer = net.layer("attention_v2", *tensors, *settings, decomposable=True)
     return net.output(layer, tensors[0].shape).reshape(q.shape)
 
 
-def _zero_hidden_rows(y: Tensor, mask: Tensor) -> Tensor:
-    """Where a query may see no key, a softmax gives NaN and PyTorch's attention gives zeros."""
+def _sees_a_key(mask: Tensor) -> Tensor:
+    """For each query. Where it sees none, a softmax gives NaN and PyTorch's attention gives zeros."""
     hidden = False if mask.dtype == torch.bool else -math.inf
     if mask.value is not None:
-        seen = (mask.value != hidden).any(-1, keepdim=True)
-        return y if seen.all() else where(y.net.constant(seen), y, 0.0)
+        return mask.net.constant((mask.value != hidden).any(-1, keepdim=True))
     seen = mask if mask.dtype == torch.bool else mask != hidden
-    return where(reduce("MAX", seen.to(torch.int32), -1, True) > 0, y, 0.0)
+    return reduce("MAX", seen.to(torch.int32), -1, True) > 0
+
+
+def _zero_hidden_rows(y: Tensor, mask: Tensor) -> Tensor:
+    seen = _sees_a_key(mask)
+    return y if seen.value is not None and seen.value.all() else where(seen, y, 0.0)
+
+
+def _with_values_guarded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """For a mask that is the same for all queries. If it hides every key, the values and scores become zeros.
+
+    That joins the kernel before attention, where a guard on the result would be a kernel of its own.
+    """
+    seen = _sees_a_key(mask)
+    v = where(seen, v, 0.0)
+    if mask.dtype != torch.bool:
+        return _written_out(q, k, v, where(seen, mask, 0.0))
+    return _written_out(q, k, v, mask, where(seen, q.net.constant(-math.inf, q.dtype), 0.0))

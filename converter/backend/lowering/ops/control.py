@@ -9,10 +9,10 @@ import torch
 from torch import fx
 
 from ....core.errors import Unsupported
+from ....ir.graph import same_shape
 from ..dispatch import run_graph
 from ..layers import align, where
 from ..registry import rule
-from ..shuffle import same_shape
 from ..tensor import Tensor, Value, current
 
 _IN_BRANCH = contextvars.ContextVar("in_branch", default=False)
@@ -75,8 +75,10 @@ def while_loop(
     loop = net.layer("loop")
     carried = [loop.add_recurrence(x.trt) for x in initial]
     states = [net.output(layer, x.shape) for layer, x in zip(carried, initial)]
-    loop.add_trip_limit(_flag(_run(test, [*states, *others])[0]).trt, net.trt.TripLimit.WHILE)
-    for layer, state, updated in zip(carried, states, _run(body, [*states, *others])):
+    with net.streams.inside(loop):
+        going, following = _run(test, [*states, *others])[0], _run(body, [*states, *others])
+    loop.add_trip_limit(_flag(going).trt, net.trt.TripLimit.WHILE)
+    for layer, state, updated in zip(carried, states, following):
         layer.set_input(1, updated.to(state.dtype).trt)
     last = net.trt.LoopOutput.LAST_VALUE
     return [net.output(loop.add_loop_output(state.trt, last), state.shape) for state in states]
@@ -88,8 +90,10 @@ def map_(body: fx.GraphModule, stacks: Sequence[Tensor], others: Sequence[Value]
     loop, trips = net.layer("loop"), net.constant(length, torch.int32)
     loop.add_trip_limit(trips.trt, net.trt.TripLimit.COUNT)
     items = [net.output(loop.add_iterator(x.trt), x.shape[1:]) for x in stacks]
+    with net.streams.inside(loop):
+        made = _run(body, [*items, *others])
     results = []
-    for result in _run(body, [*items, *others]):
+    for result in made:
         layer = loop.add_loop_output(result.trt, net.trt.LoopOutput.CONCATENATE, 0)
         layer.set_input(1, trips.trt)
         results.append(net.output(layer, (length, *result.shape)))

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 import torch
 
 from ....core.errors import Unsupported
+from ....ir.graph import same_shape
 from ..layers import broadcast_shape, concat, full, iota, reduce, take, unary, where
 from ..registry import rule
-from ..shuffle import same_shape
 from ..tensor import Scalar, Tensor
 from .reductions import position, vector_norm
 from .unary import sign

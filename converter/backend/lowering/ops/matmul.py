@@ -12,6 +12,7 @@ from ....ir.graph import Size, statically_known
 from ..dispatch import call
 from ..layers import broadcast_shape, elementwise, full, reduce
 from ..registry import rule
+from ..shuffle import long_axes
 from ..tensor import Scalar, Tensor
 
 aten = torch.ops.aten
@@ -49,6 +50,12 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @rule(aten.linear.default)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # As one matrix, the builder fuses the bias and what follows it into the product more often. But a batch
+    # of sequences is better left to it, as it reorders their rows around attention.
+    is_matrix = x.ndim > 3 or (x.ndim == 3 and len(long_axes(x.shape[:2])) < 2)
+    if is_matrix and bias is not None and weight.ndim == 2 and bias.ndim == 1:
+        y = linear(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight, bias)
+        return y.reshape(*x.shape[:-1], y.shape[1])
     y = product(x.with_rank(max(x.ndim, 2)), weight.with_rank(2), transposed=True)
     y = y.reshape((*x.shape[:-1], *weight.shape[:-1]))
     return y if bias is None else y + bias

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from ....core.errors import Unsupported
-from ....ir.graph import Size, largest, statically_known
+from ....ir.graph import Size, largest, same_shape, statically_known
 from ..layers import full, iota, reduce, take, where
 from ..numerics import isnan
 from ..registry import rule
-from ..shuffle import same_shape
 from ..tensor import Tensor, Value, current
 from .reductions import amax
 from .spatial import PerAxis, padded, per_axis, table, weighted_sum

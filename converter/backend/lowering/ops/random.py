@@ -1,4 +1,7 @@
-"""Random numbers, from TensorRT's fill layer. TensorRT seeds it, and offers no way to choose the seed."""
+"""Random numbers, computed from a seed that the engine takes as an input.
+
+TensorRT's own random fill is seeded by a constant in the plan, so it would draw the same on every call.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,11 @@ import torch
 from torch.fx.node import Argument
 
 from ....core.errors import Unsupported
+from ....ir.generator import draw
 from ....ir.graph import Size, statically_known
 from ....ir.random import DEFINITIONS
 from ..dispatch import call
-from ..layers import elementwise, full
+from ..layers import full
 from ..registry import rule
 from ..tensor import Tensor, Value, current
 
@@ -20,21 +24,9 @@ aten = torch.ops.aten
 
 
 def _fill(shape: Sequence[Size], normal: bool) -> Tensor:
-    net, sizes = current(), list(shape) or [1]
-    if any(statically_known(size == 0) for size in sizes):
+    if any(statically_known(size == 0) for size in shape):
         return full(shape, 0, torch.float32)
-    kinds = net.trt.FillOperation
-    layer = net.layer(
-        "fill",
-        [0] * len(sizes),
-        kinds.RANDOM_NORMAL if normal else kinds.RANDOM_UNIFORM,
-        torch.float32,
-        alpha=0.0,
-        beta=1.0,
-    )
-    net.sizes.assign(layer, "shape", 0, sizes)
-    drawn = net.output(layer, sizes).reshape(shape)
-    return drawn if normal else elementwise("MIN", drawn, 1 - 2**-24)  # it is not promised to stay below 1
+    return call(draw, *current().streams.take(), list(shape), normal)
 
 
 def _traced(shape: Sequence[Size], normal: bool = False) -> torch.Tensor:

@@ -66,14 +66,14 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias.unsqueeze(1)
 
 
-def _step(cell: _Cell, x: Tensor, states: Sequence[Tensor], weights: _Weights) -> list[Tensor]:
-    # As one product before a loop, the input's share would hold every gate for the whole sequence in memory.
-    from_input = _linear(x, weights.input, weights.input_bias)
+def _step(cell: _Cell, from_input: Tensor, states: Sequence[Tensor], weights: _Weights) -> list[Tensor]:
     hidden, *rest = cell(from_input, _linear(states[0], weights.hidden, weights.hidden_bias), *states)
     return [hidden if weights.projection is None else _linear(hidden, weights.projection, None), *rest]
 
 
 def _stack(tensors: Sequence[Tensor]) -> Tensor:
+    if all(tensor.value is not None for tensor in tensors):
+        return tensors[0].net.constant(torch.stack([tensor.value for tensor in tensors]))
     return concat([tensor.unsqueeze(0) for tensor in tensors])
 
 
@@ -107,18 +107,25 @@ def _sweep(
     def facing(sequence: Tensor, direction: int) -> Tensor:
         return call(aten.flip.default, sequence, [axis]) if direction and not counted else sequence
 
-    def items(sequence: Tensor) -> Tensor:
-        shape = (sequence.shape[1 - axis], *sequence.shape[2:])
-        each = (
-            loop.add_iterator(facing(sequence, i).trt, axis, bool(i and counted)) for i in range(directions)
-        )
-        return _stack([net.output(iterator, shape) for iterator in each])
+    def items(*sequences: Tensor) -> Tensor:
+        """This step's item of each direction's sequence. They are stacked once, and not on every trip."""
+        turned = [call(aten.flip.default, x, [axis]) if i else x for i, x in enumerate(sequences)]
+        shape = (directions, sequences[0].shape[1 - axis], *sequences[0].shape[2:])
+        return net.output(loop.add_iterator(_stack(turned).trt, axis + 1, False), shape)
+
+    options, bias = net.builder.options, weights.input_bias
+    if options.memory_budget is None and options.gpu_budget is None:
+        # One product before the loop is far quicker than one on each trip, but holds every step's gates.
+        own = (linear(x, weights.input[i], None if bias is None else bias[i]) for i in range(directions))
+        from_input = items(*own)
+    else:
+        from_input = _linear(items(*[x] * directions), weights.input, bias)
 
     carried = [loop.add_recurrence(state.trt) for state in states]
     before = [net.output(layer, state.shape) for layer, state in zip(carried, states)]
-    updated = _step(cell, items(x), before, weights)
+    updated = _step(cell, from_input, before, weights)
     if real is not None:
-        going = items(real).unsqueeze(2) > 0
+        going = items(*[real] * directions).unsqueeze(2) > 0
         updated = [where(going, new, old) for new, old in zip(updated, before)]
     for layer, state in zip(carried, updated):
         layer.set_input(1, state.trt)
@@ -164,7 +171,7 @@ def _once(
 ) -> Tensor | list[Tensor]:
     weights, single = _Weights(*parameters), isinstance(state, Tensor)
     states = [state] if isinstance(state, Tensor) else state
-    updated = _step(cell, x, states, weights)
+    updated = _step(cell, _linear(x, weights.input, weights.input_bias), states, weights)
     return updated[0] if single else updated
 
 

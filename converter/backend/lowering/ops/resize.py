@@ -12,10 +12,9 @@ from torch.fx.node import Argument
 
 from ....capture.dynamic_resize import rescale
 from ....core.aliases import TrtObject
-from ....ir.graph import Size, largest, statically_known
+from ....ir.graph import Size, largest, same_shape, statically_known
 from ..layers import elementwise, full, take
 from ..registry import rule
-from ..shuffle import same_shape
 from ..tensor import Scalar, Tensor
 from .resize_bytes import resized_axis
 from .spatial import table, weighted_sum

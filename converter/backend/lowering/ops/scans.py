@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -41,9 +42,13 @@ def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     x = accumulator(x.to(dtype))
     if x.ndim == 0 or not net.backend.has_layer("cumulative"):
         return _scan([x], dim, lambda a, b: [a + b])[0].to(dtype)
-    axis = net.constant(x.axis(dim), torch.int32)
-    layer = net.layer("cumulative", x, axis, net.trt.CumulativeOperation.SUM, False, False)
-    return net.output(layer, x.shape).to(dtype)
+    # TensorRT from 10.8 takes two such layers on one tensor for the same, whatever their axes. So each has
+    # its own view of the tensor, and the same axis.
+    axis = x.axis(dim)
+    view = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+    middle = net.constant(1, torch.int32)
+    layer = net.layer("cumulative", view, middle, net.trt.CumulativeOperation.SUM, False, False)
+    return net.output(layer, view.shape).reshape(x.shape).to(dtype)
 
 
 @rule(aten.cumprod.default)

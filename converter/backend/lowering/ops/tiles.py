@@ -5,7 +5,7 @@ from __future__ import annotations
 from ....passes.split.borders import padded_convolution
 from ..registry import rule
 from ..tensor import Tensor
-from .convolution import convolution, padded
+from .convolution import per_channel
 
 
 @rule(padded_convolution)
@@ -21,7 +21,8 @@ def unevenly_padded(
 ) -> Tensor:
     net = x.net
     if bias is not None and bias.value is None:
-        return convolution(padded(x, before, after), weight, bias, stride, [0], dilation, False, [0], groups)
+        y = unevenly_padded(x, weight, None, stride, before, after, dilation, groups)
+        return y + per_channel(bias, y.ndim)
     if x.ndim == 3:  # TensorRT has no 1D kernels
         settings = [1, *stride], [0, *before], [0, *after], [1, *dilation]
         y = unevenly_padded(x.unsqueeze(2), weight.unsqueeze(2), bias, *settings, groups)

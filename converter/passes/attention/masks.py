@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 
 import torch
 from torch import fx
 
-from ..capture import Capture
-from ..core.options import Options
-from ..ir.graph import (
+from ...capture import Capture
+from ...core.options import Options
+from ...ir import meta
+from ...ir.graph import (
     at_most,
     attribute,
     called,
@@ -26,8 +28,18 @@ from ..ir.graph import (
     statically_known,
     val,
 )
-from ..ir.traits import Access, Cost, attention_mask, has_many_scores, is_pointwise, is_softmax, moves, traits
-from .precision import resolve
+from ...ir.traits import (
+    Access,
+    Cost,
+    attention_mask,
+    has_many_scores,
+    is_pointwise,
+    is_softmax,
+    moves,
+    traits,
+)
+from ..precision import resolve
+from .visibility import hides_no_row, is_all_true
 
 aten = torch.ops.aten
 
@@ -49,22 +61,21 @@ _COUNTING = [
 
 
 def unfold_masks(captured: Capture, options: Options) -> Capture:
-    if resolve(options, captured.model).precision == "fp32" or not any(
-        map(_attends, captured.graph.graph.nodes)
-    ):
+    if not any(attention_mask(node) or _is_long_softmax(node) for node in captured.graph.graph.nodes):
         return captured
     module, masks = copy_module(captured.graph), _Masks()
-    for node in list(filter(_attends, module.graph.nodes)):
+    in_half = resolve(options, captured.model).precision != "fp32"
+    for node in list(module.graph.nodes):
         if mask := attention_mask(node):
+            if hides_no_row(node, mask):
+                meta.HIDES_NO_ROW.set(node, True)
             node.replace_input_with(mask, masks.thin(mask))
-        else:
+        elif in_half and _is_long_softmax(node):
             masks.thin_within(node)
     return dataclasses.replace(captured, graph=finish(module))
 
 
-def _attends(node: fx.Node) -> bool:
-    if attention_mask(node):
-        return has_many_scores(val(node.args[0]).shape[-2], val(node.args[1]).shape[-2])
+def _is_long_softmax(node: fx.Node) -> bool:
     return is_softmax(node) and val(node).ndim >= 3 and has_many_scores(*val(node).shape[-2:])
 
 
@@ -112,8 +123,13 @@ class _Masks:
             if access is Access.FILL:
                 args = ([1] * value.ndim if isinstance(arg, list) else arg for arg in node.args)
                 return add(node.target, *args, **node.kwargs)
-            if whole or called(node) in ("expand", "expand_as", "broadcast_to"):
-                made = self.thin(node.args[0])
+            same = (
+                node.args[0]
+                if whole or called(node) in ("expand", "expand_as", "broadcast_to")
+                else _unmasked(node)
+            )
+            if same is not None:
+                made = self.thin(same)
                 for _ in range(value.ndim - val(made).ndim):
                     made = add(aten.unsqueeze.default, made, 0)
                 return made
@@ -135,6 +151,14 @@ class _Masks:
             return value.dtype == torch.bool or bool((attribute(node).abs() < 2**24).all())
         counts = called(node) in _COUNTING or moves(node)
         return counts and _small_numbers(node) and all(map(self._fits_int32, node.all_input_nodes))
+
+
+def _unmasked(node: fx.Node) -> fx.Node | None:
+    """Of `a & b` where one is all true, the other. That shows a padding mask to be one for all queries."""
+    if called(node) not in ("__and__", "bitwise_and", "logical_and") or val(node).dtype is not torch.bool:
+        return None
+    sides = [side for side in node.args if torch.is_tensor(val(side)) and val(side).dtype is torch.bool]
+    return next((a for a, b in itertools.permutations(sides, 2) if is_all_true(b)), None)
 
 
 def _is_long_scalar(value: object) -> bool:
