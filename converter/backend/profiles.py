@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
+import torch
 from torch import fx
 
 from ..capture.guards import Guards
 from ..core.profile import Profile
 from ..core.program import Binding
 from ..core.sizes import Range, evaluate
-from ..ir.graph import SYMBOLIC, Size, at_most, val
+from ..ir.graph import SYMBOLIC, at_most, val
 from ..ir.traits import Access, is_softmax, traits
 
 #: The builder decides at the `opt` shapes whether attention computes its mask as it goes. With fewer tokens
@@ -30,7 +31,7 @@ def profiles_for(graph: fx.Graph, inputs: Sequence[Binding], guards: Guards) -> 
     return [profile for index, profile in enumerate(each) if profile not in each[:index]]
 
 
-def _token_counts(graph: fx.Graph) -> Iterator[Size]:
+def _token_counts(graph: fx.Graph) -> Iterator[torch.SymInt]:
     """The dynamic numbers of queries and of keys, where attention can be long."""
     for node in graph.nodes:
         if traits(node).access is Access.ATTENTION:
@@ -42,11 +43,11 @@ def _token_counts(graph: fx.Graph) -> Iterator[Size]:
 
 
 def _with_enough_tokens(
-    axes: Mapping[str, Range], tokens: Sequence[Size], guards: Guards
+    axes: Mapping[str, Range], tokens: Sequence[torch.SymInt], guards: Guards
 ) -> Mapping[str, Range]:
     """The same ranges, with `opt` raised for the axes that give too few tokens."""
 
-    def too_few(count: Size, sizes: Mapping[str, int]) -> bool:
+    def too_few(count: torch.SymInt, sizes: Mapping[str, int]) -> bool:
         stored = guards.stored_size(count)
         return stored != "?" and evaluate(stored, sizes) < _FEWEST_TOKENS
 

@@ -1,4 +1,4 @@
-"""What to install on each kind of machine. A GPU is given by its name and its compute capability, such as 86."""
+"""What to install on each kind of machine. A GPU is given by its name and compute capability, such as 86."""
 
 from __future__ import annotations
 

@@ -45,10 +45,8 @@ def draw(seed: Tensor, stream: Tensor, shape: Sequence[Size], normal: bool = Fal
     """Independent float32 numbers: between 0 and 1, or standard normal. `stream` is an int64 word."""
     seed = seed.reshape(())
     low, high, stream = seed % WORD, seed // WORD % WORD, torch.where(seed == SHARED_SEED, 0, stream)
-    left, right = (
-        _word(_position(shape, spread) + (key + stream * other) % WORD)
-        for key, spread, other in zip((low, high), _SPREAD, _ROUNDS)
-    )
+    keys = [(key + stream * other) % WORD for key, other in zip((low, high), _ROUNDS)]
+    left, right = (_position(shape, spread, key) for spread, key in zip(_SPREAD, keys))
     for constant in _ROUNDS:
         mixed = right + constant
         left, right = right, _word(left + _shifted(mixed * mixed, 15))
@@ -57,13 +55,16 @@ def draw(seed: Tensor, stream: Tensor, shape: Sequence[Size], normal: bool = Fal
     return (-2 * _fraction(right).log()).sqrt() * (2 * math.pi * _fraction(left)).cos()  # Box and Muller
 
 
-def _position(shape: Sequence[Size], spread: int) -> Tensor:
-    """A number for each element's coordinates."""
-    total = torch.zeros((), dtype=torch.int64)
+def _position(shape: Sequence[Size], spread: int, key: Tensor) -> Tensor:
+    """A word for each element's coordinates.
+
+    The key is in each axis's step too, as the builder would put a constant step into a fill, as a float.
+    """
+    total = key
     for axis, size in enumerate(reversed(shape)):
-        steps = torch.arange(size) * pow(spread, axis + 1, WORD) % WORD
+        steps = _word(torch.arange(size) * (2 * key + pow(spread, axis + 1, WORD)))
         total = total + steps.reshape(size, *[1] * axis)
-    return total
+    return _word(total)
 
 
 def _shifted(x: Tensor, bits: int) -> Tensor:

@@ -71,7 +71,8 @@ class Lowered:
             module, net, list(tensors), captured.signature.output_names, captured.guards, values, named
         )
         self._in_pytorch = {failure.node: values[failure.node] for failure in failures}
-        self.feed = tensors | _placeholder_values(module, tensors, self._in_pytorch)
+        with shared_draws() if any(map(is_random, module.graph.nodes)) else contextlib.nullcontext():
+            self.feed = tensors | _placeholder_values(module, tensors, self._in_pytorch)
 
         network = self.read()
         if any(wire.name == SEED.name for wire in network.inputs):
@@ -198,7 +199,8 @@ def _on_rounded_inputs(node: fx.Node, read: Read) -> Value:
         value = read(source)
         if not meta.COMPUTE.on(node) or not isinstance(value, torch.Tensor) or not floats(value):
             return value
-        if source is attention_mask(node) or source in fp32_sources(node):
+        # A product may read the codes of a weight, and never its rounded values.
+        if source is attention_mask(node) or source in fp32_sources(node) or source.target is DEQUANTIZE:
             return value
         cast = value.to(meta.COMPUTE.of(node)).float()
         return torch.where(cast.isfinite(), cast, value)

@@ -89,6 +89,8 @@ class _Reseeding(private.TorchDispatchMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
+        if isinstance(op, private.HigherOrderOperator):  # which runs its bodies outside of this mode
+            return op(*(self._around(arg) if callable(arg) else arg for arg in args), **kwargs)
         if not isinstance(op, private.OpOverload) or not (_is_random(op) or op.namespace != "aten"):
             return op(*args, **kwargs)
         _seed()
@@ -99,6 +101,13 @@ class _Reseeding(private.TorchDispatchMode):
         else:
             result = op(*private.tree_map_only(torch.Tensor, torch.Tensor.contiguous, args), **kwargs)
         return args[0].copy_(result) if written_arguments(op) == ("self",) else result
+
+    def _around(self, body: Callable[..., object]) -> Callable[..., object]:
+        def run(*operands: torch.Tensor) -> object:
+            with _Reseeding():
+                return body(*operands)
+
+        return run
 
 
 def _defined(

@@ -18,3 +18,8 @@ def repeat(step: Callable[..., Sequence[Tensor]], more: Tensor, *state: Tensor) 
         layer.set_input(1, following.trt)
     ends = [loop.add_loop_output(tensor.trt, net.trt.LoopOutput.LAST_VALUE) for tensor in current]
     return [net.wrap(layer.get_output(0), first.shape) for layer, first in zip(ends, state)]
+
+
+def stored(x: Tensor) -> Tensor:
+    """`x` for a loop to read. It is in memory by then, so the layers that make it join no kernel there."""
+    return x.net.wrap(x.net.raw.add_identity(x.trt).get_output(0), x.shape)

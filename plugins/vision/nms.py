@@ -21,7 +21,7 @@ import torchvision
 
 from converter import Tensor, padded_form, rule, trace_as
 
-from .loop import repeat
+from .loop import repeat, stored
 
 #: Up to this many boxes, torchvision on the CPU separates classes by moving their boxes apart. That rounds
 #: them, and lets boxes with negative coordinates meet other classes, so an exact result has to do the same.
@@ -104,6 +104,7 @@ def _padded_nms(
     # As in torch.sort, NaN comes first, and the lower index wins a tie.
     precedence = torch.where(scores.isnan(), 2 * total - index, total - index)
     scores, threshold = torch.where(scores.isnan(), torch.inf, scores), _float32_at_most(iou_threshold)
+    scores, precedence, *columns = map(stored, (scores, precedence, *columns))
 
     def step(left: Tensor, keep: Tensor, count: Tensor) -> tuple[Tensor, ...]:
         chosen = _best(scores, precedence, left, block)

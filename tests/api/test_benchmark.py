@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from benchmarks import __main__ as command
-from benchmarks import generation, half_precision, latency
+from benchmarks import generation, kernels, latency
 from benchmarks.routes import ONNX, OURS, ROUTES
-from converter import ConversionError, benchmark, simulator, to_trt
+from converter import ConversionError, benchmark, simulator
 from converter.api import benchmarking
 from converter.backend.builder import Builder
 from converter.cli import main
@@ -55,22 +55,23 @@ def test_without_a_gpu_nothing_is_timed(no_gpu, capsys):
 
 
 def test_the_figures_come_from_cuda_events_at_one_precision(fake_gpu, monkeypatch):
-    monkeypatch.setattr(benchmarking, "cuda", Clock(fake_gpu, [1, 1, 1, 5, 3, 3, 3, 3]))
+    monkeypatch.setattr(benchmarking, "cuda", Clock(fake_gpu, [1, 1, 1, 5, *[3] * 4, *[4] * 4]))
     seen = []
     model = nn.Conv2d(3, 4, 3).eval()
     model.register_forward_hook(lambda module, args, output: seen.append(output.dtype))
     result = benchmark(model, SHAPE, precision="fp16", warmup=2, runs=4, verify=False)
     held = result.report.weight_bytes + result.report.activation_bytes
     assert result.engine == benchmarking.Timing(1, 5, 1000, held + 64)
-    assert result.speedup == 3 and "3.00×" in str(result)
-    assert seen[-6:] == [torch.float16] * 6 and model.weight.dtype == torch.float32
+    assert result.speedup == 3 and "3.00×, and 4.00× over the defaults" in str(result)
+    assert result.pytorch_defaults.peak_bytes == 4 * (4 * 27 + 4) + 64
+    assert seen[-12:] == [torch.float16] * 6 + [torch.float32] * 6 and model.weight.dtype == torch.float32
 
 
-def test_calls_are_timed_off_the_default_stream(fake_gpu, monkeypatch):
+def test_calls_are_timed_on_the_default_stream_as_users_make_them(fake_gpu, monkeypatch):
     monkeypatch.setattr(benchmarking, "cuda", Clock(fake_gpu, [1]))
     streams = []
     benchmarking.measure(lambda: streams.append(fake_gpu.torch_cuda.current_stream().cuda_stream), 1, 0, 1, 1)
-    assert len(streams) == 2 and 0 not in streams
+    assert streams == [0, 0]
 
 
 def test_no_runs_are_refused():
@@ -137,17 +138,10 @@ def test_generation_is_timed_in_tokens_per_second(route, fake_gpu, monkeypatch):
     assert generation.one("gpt2", route, 2) == {"tokens_per_second": 2 * 4 / 0.004}
 
 
-def test_the_share_of_half_precision_is_counted_in_multiplications():
-    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 9)).eval()
-    converted = to_trt(model, SHAPE, precision="fp16", module_precision={"2": "fp32"}, verify=False)
-    share = half_precision.half_share(converted.engines[0].network, (torch.randn(SHAPE),))
-    assert share == 27 / (27 + 9)
-
-
-@pytest.mark.parametrize("route", [OURS, pytest.param(ONNX, marks=pytest.mark.slow)])
-def test_each_route_converts_in_half_precision_up_to_the_largest_batch(route, no_gpu):
-    row = half_precision.one("pointwise_chain", route)
-    assert row["half_share"] == 1 and row["activation_bytes"] >= half_precision.MAX_BATCH * 64**3 * 2
+def test_the_kernels_of_both_routes_are_compared(no_gpu):
+    rows = [{"model": "m", "route": route, **kernels.one("conv_residual", route)} for route in (OURS, ONNX)]
+    assert 0 < rows[0]["launches"] <= rows[1]["launches"] and 0 < rows[0]["bytes"] <= 1.02 * rows[1]["bytes"]
+    assert f"launches: {rows[0]['launches'] / rows[1]['launches']:.3f} of ONNX's" in kernels.summary(rows)[0]
 
 
 def test_the_comparison_writes_its_table_json_and_chart(tmp_path):

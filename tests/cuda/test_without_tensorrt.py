@@ -85,8 +85,8 @@ def test_the_torch_runtimes_threads_streams_and_graphs(copy, cuda_graphs, monkey
     engine, launchers = Engine(b"", (x,), (y,), "tensorrt", "", (), 0, 0, 1), []
 
     def new_context():
-        launchers.append(graphs.GraphLauncher(capture=True) if cuda_graphs else None)
-        return session.Context(engine, Copier(copy), None, launchers[-1], None)
+        launchers.append(graphs.Launcher(capture=cuda_graphs))
+        return session.Context(engine, Copier(copy), (), launchers[-1], cuda_graphs, None)
 
     opened = types.SimpleNamespace(
         engine=engine, cuda_graphs=cuda_graphs, new_context=new_context, unload=lambda: None

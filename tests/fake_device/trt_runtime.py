@@ -5,6 +5,7 @@ import functools
 import math
 import threading
 import time
+import types
 import weakref
 
 import torch
@@ -62,6 +63,13 @@ class ICudaEngine:
         self._fake.track(self)
 
     _weight_bytes = 0
+    #: What its inspector says, in the form of standard TensorRT 10.
+    _listing = (
+        "Layers:\nName: PWN(exp), LayerType: PointWiseV2, Inputs: [ { Name: x, Location: Device, Dimensions: "
+        "[4], Format/Datatype: Row major linear FP32 }], Outputs: [ { Name: y, Location: Device, Dimensions: "
+        "[4], Format/Datatype: Row major linear FP32 }], ParameterType: PointWise, TacticValue: 0x1c, "
+        "StreamId: 0, Metadata: [0: exp]\n\nBindings:\nx\ny\n"
+    )
 
     @property
     def _gpu_bytes(self):
@@ -86,6 +94,13 @@ class ICudaEngine:
 
     def get_tensor_location(self, name):
         return self._trt.TensorLocation.DEVICE
+
+    def create_engine_inspector(self):
+        def get_engine_information(format):
+            assert format == self._trt.LayerInformationFormat.ONELINE
+            return self._listing
+
+        return types.SimpleNamespace(get_engine_information=get_engine_information)
 
     def create_runtime_config(self):
         return IRuntimeConfig(self)

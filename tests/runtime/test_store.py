@@ -187,7 +187,7 @@ def edit(folder, path, value):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        (["format_version"], 3, "newer than this release.*pip install"),
+        (["format_version"], 4, "newer than this release.*pip install"),
         (["steps", 0, "plan"], "../model.plan", r"steps\[0\]\.plan.*not a file of the model"),
         (["steps", 0, "layers"], True, r"steps\[0\]\.layers should be a whole number"),
         (["steps", 1, "inputs", 0], "y", "not an input or the output of an earlier step"),

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -32,7 +33,8 @@ def converted(tmp_path_factory):
 
 def test_convert_fills_the_cache(converted):
     (entry,) = (converted / "cache").iterdir()
-    assert store.load(entry).engines == store.load(converted / "out").engines
+    (cached,), (saved,) = store.load(entry).engines, store.load(converted / "out").engines
+    assert cached.listing and dataclasses.replace(cached, listing="") == saved
 
 
 def test_inspect_needs_neither_torch_nor_tensorrt(converted):

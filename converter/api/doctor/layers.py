@@ -31,7 +31,7 @@ from ...runtime import cuda_torch
 from ...runtime.module.execution import Executor
 from .checks import FP16, Skip, agree, check, compare
 
-_X, _IMAGE, _HEADS = (6, 16), (2, 4, 9, 10), (1, 2, 512, 64)
+_X, _IMAGE, _HEADS = (6, 16), (2, 4, 9, 10), (2, 4, 32, 64)
 _ROWS = [Input(min=(2, 16), max=(9, 16))]
 
 
@@ -123,7 +123,7 @@ _converted("QUANTIZE, DEQUANTIZE", _fake_int8, _X)
 _converted(
     "ATTENTION_INPUT, ATTENTION_OUTPUT",
     functools.partial(F.scaled_dot_product_attention, is_causal=True),
-    *[_HEADS] * 3,
+    *[(1, 2, 512, 64)] * 3,
     precision="fp16",
     limit=FP16,
 )

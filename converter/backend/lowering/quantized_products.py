@@ -18,9 +18,9 @@ import torch
 from torch import fx
 
 from ...ir.graph import HALF_DTYPES, arguments, attribute, called, compute_dtype, is_constant, val
-from ...ir.traits import factors
-from ...passes.precision.channels import channel_axis, outputs_first
+from ...passes.precision.channels import outputs_first
 from ...passes.precision.ops import DEQUANTIZE, FAKE_QUANTIZE
+from ...passes.split.borders import padded_convolution
 from .dispatch import call
 from .tensor import Tensor, Value
 
@@ -30,19 +30,24 @@ _LARGEST_RESULT = 2**15
 @dataclass(frozen=True)
 class QuantizedProduct:
     layer: fx.Node
+    #: The node that quantizes its input.
+    quantizer: fx.Node
 
     def lower(self, values: Mapping[fx.Node, Value]) -> Tensor:
-        given, (x, weight), dtype = arguments(self.layer), factors(self.layer), compute_dtype(self.layer)
-        (codes, scales), (step, low, high) = map(attribute, weight.args[:2]), x.args[1:4]
+        given, (x, weight), dtype = arguments(self.layer), self.layer.args[:2], compute_dtype(self.layer)
+        (codes, scales), (step, low, high) = map(attribute, weight.args[:2]), self.quantizer.args[1:4]
         most = float(codes.flatten(1).float().abs().sum(1).max().clamp(min=1)) * step * max(-low, high)
         one = 2.0 ** math.floor(math.log2(_LARGEST_RESULT / most))
         net = values[x].net
         scaled = call(
             DEQUANTIZE, values[weight.args[0]], net.constant(torch.tensor([one])), *weight.args[2:4], dtype
         )
-        operands = {**given, "input": values[x].to(dtype), "weight": scaled, "bias": None}
+        operand = values[x].to(dtype)
+        if x is not self.quantizer:  # This changes no value, and tells the builder that they are codes.
+            operand = call(FAKE_QUANTIZE, operand, *self.quantizer.args[1:])
+        operands = {**given, "input": operand, "weight": scaled, "bias": None}
         y = call(self.layer.target, *fx.map_arg(tuple(operands.values()), values.__getitem__))
-        by_channel = (-1, *[1] * (y.ndim - 1 - channel_axis(self.layer)))
+        by_channel = (-1, *[1] * (codes.ndim - 2))
         y = y.to(torch.float32) * net.constant((scales / one).float().reshape(by_channel))
         if given["bias"] is not None:
             y = y + values[given["bias"]].to(torch.float32).reshape(by_channel)
@@ -50,14 +55,21 @@ class QuantizedProduct:
 
 
 def quantized_products(graph: fx.Graph) -> dict[fx.Node, QuantizedProduct]:
-    return {node: QuantizedProduct(node) for node in graph.nodes if _is_scaled_by_channel(node)}
+    layers = (node for node in graph.nodes if outputs_first(node) or node.target is padded_convolution)
+    found = (QuantizedProduct(node, quantizer) for node in layers if (quantizer := _quantizer(node.args[0])))
+    return {product.layer: product for product in found if _is_scaled_by_channel(product)}
 
 
-def _is_scaled_by_channel(node: fx.Node) -> bool:
-    if called(node) not in ("linear", "convolution") or not outputs_first(node):
-        return False
-    x, weight = factors(node)
-    if x.target is not FAKE_QUANTIZE or weight.target is not DEQUANTIZE or x.args[4] != weight.args[3]:
+def _quantizer(x: fx.Node) -> fx.Node | None:
+    """The node that has quantized `x`, or a tensor from which `x` is cut as a tile."""
+    while called(x) in ("slice", "narrow", "index_select") or (called(x) == "masked_fill" and x.args[2] == 0):
+        x = x.args[0]
+    return x if x.target is FAKE_QUANTIZE else None
+
+
+def _is_scaled_by_channel(product: QuantizedProduct) -> bool:
+    node, weight = product.layer, product.layer.args[1]
+    if weight.target is not DEQUANTIZE or product.quantizer.args[4] != weight.args[3]:
         return False
     codes, scales, axis = weight.args[:3]
     by_channel = is_constant(codes) and is_constant(scales) and axis == 0 and val(scales).ndim == 1

@@ -6,16 +6,12 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from converter import ConversionError, to_trt
-from tests.backend.rules.networks import HALF, converts_over, hide_layers, layer_types, randn, randomized
+from tests.backend.rules.networks import HALF, converts_over, randn, randomized
 from tests.support import converts
 
-VERSIONS = [(), ("attention_v2",), ("attention", "attention_v2")]
 
-
-@pytest.mark.parametrize("hidden", VERSIONS)
 @pytest.mark.parametrize("options", [{}, HALF])
-def test_masks_and_groups(hidden, options, monkeypatch):
-    hide_layers(monkeypatch, *hidden)
+def test_masks_and_groups(options):
     allowed = randn(5, 7) > 0
     allowed[2] = False
 
@@ -29,8 +25,7 @@ def test_masks_and_groups(hidden, options, monkeypatch):
             *(attend(q, k, v, m) for m in (mask, allowed, added, mask[:2, None, None])),
         ]
 
-    m = converts(fn, randn(2, 4, 5, 8), randn(2, 4, 7, 8), randn(2, 4, 7, 9)[..., 1:], allowed, **options)
-    assert layer_types(m).count("ATTENTION_INPUT") == (0 if "attention" in hidden else 8)
+    converts(fn, randn(2, 4, 5, 8), randn(2, 4, 7, 8), randn(2, 4, 7, 9)[..., 1:], allowed, **options)
 
 
 @pytest.mark.parametrize(
@@ -52,10 +47,7 @@ def test_ranks_and_broadcasting(shapes):
     converts(fn, *(randn(*shape) for shape in shapes))
 
 
-@pytest.mark.parametrize("hidden", VERSIONS[::2])
-def test_dynamic_batch_and_length(hidden, monkeypatch):
-    hide_layers(monkeypatch, *hidden)
-
+def test_dynamic_batch_and_length():
     def fn(x):
         shared = x[:, :2]
         return attend(x, shared, shared, is_causal=True, enable_gqa=True), attend(

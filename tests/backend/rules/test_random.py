@@ -1,12 +1,16 @@
 """Random numbers inside an engine."""
 
+import json
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from converter import Input, VerificationError, check, compare, to_trt
+from converter import Input, VerificationError, check, compare, runtime, simulator, to_trt
 from converter.backend.lowering import registry
+from converter.core.program import SEED
 from tests.backend.rules.networks import randn
 from tests.cases.case import Fn, Net
 
@@ -60,11 +64,59 @@ def noisy():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_each_call_draws_afresh(precision, device):
+def test_each_call_draws_afresh_and_follows_torchs_seed(precision, device):
     m, x = to_trt(noisy(), (4, 8), precision=precision), randn(4, 8).to(device)
-    assert m.report.verification.ran_on == "simulator"
-    assert "manual_seed" in str(m.report)
-    assert not torch.equal(m(x), m(x))
+    assert m.report.verification.ran_on == "engine" and "follows torch.manual_seed" in str(m.report)
+    for graphs in (False, True):
+        m.configure(cuda_graphs=graphs)
+        runs = []
+        for _ in range(2):
+            torch.manual_seed(3)
+            runs.append(torch.stack([m(x) for _ in range(4)]))
+        assert torch.equal(*runs) and len(runs[0].unique(dim=0)) == 4
+
+
+def correlation(*draws):
+    """The largest between any two."""
+    return float((torch.stack(draws).flatten(1).corrcoef() - torch.eye(len(draws))).abs().max())
+
+
+def test_the_bare_plan_draws_from_its_seed_alone():
+    x = torch.zeros(100, 200)
+    (engine,) = to_trt(Fn(lambda x: [torch.rand_like(x), torch.rand_like(x)]).eval(), x).engines
+    assert engine.inputs[-1] == SEED
+    assert all(layer["operation"] == "LINSPACE" for layer in engine.network.layers if layer.kind == "FILL")
+
+    def run(seed):
+        given = {engine.inputs[0].name: x, SEED.name: torch.tensor([seed])}
+        return list(simulator.run(engine.network, given).values())
+
+    draws = [each for seed in (0, 1, 2, 2**30, -1, 2**63 - 1 - 2**59) for each in run(seed)]
+    assert torch.equal(run(0)[0], draws[0])
+    assert correlation(*draws, draws[0].roll(1, 0), draws[0].roll(1, 1)) < 0.04
+
+
+def test_each_trip_of_a_loop_and_each_engine_draws_its_own():
+    def fn(m, x):
+        rows = torch._higher_order_ops.map(lambda row: row + torch.randn_like(row), x)
+        return *rows, m.apart(torch.randn_like(x[0])) + torch.randn_like(x[0]) * 1e3
+
+    m = to_trt(Net(fn, apart=nn.Tanh()).eval(), x := torch.zeros(3, 20_000), fallback=["apart"])
+    assert len(m.engines) == 2 and correlation(*m.simulate(x)) < 0.04
+
+
+@pytest.mark.parametrize("options", [{}, {"gpu_budget": "10MiB"}])
+def test_without_torch_it_follows_numpys_seed(options, fake_gpu, tmp_path):
+    x = torch.zeros(1, 8, 400, 400)
+    model = Net(lambda m, x: m.conv(x + torch.rand(())), conv=nn.Conv2d(8, 8, 1)).eval()
+    to_trt(model, x, **options).save(tmp_path)
+    assert json.loads((tmp_path / "model.json").read_text())["format_version"] == 3
+    with runtime.load(tmp_path) as runner:
+        (given,), results = runner.inputs, []
+        for seed in (5, None, 5):
+            np.random.seed(seed) if seed else None
+            results += runner.run({given.name: x.numpy()}).values()
+    assert np.array_equal(results[0], results[2]) and not np.array_equal(*results[:2])
 
 
 def test_a_wrong_rule_is_found(monkeypatch):

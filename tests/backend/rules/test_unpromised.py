@@ -74,15 +74,15 @@ def test_a_position_is_not_found_by_equality_in_fp16():
 
 @pytest.mark.parametrize(
     ("hidden", "longest", "fused"),
-    [(["attention_v2"], 512, False), (["attention_v2"], 511, True), ([], 512, True)],
+    [(["attention_v2"], 512, False), ([], 511, False), ([], 512, True)],
 )
-def test_long_causal_attention_in_fp16_is_not_fused_before_tensorrt_11(hidden, longest, fused, monkeypatch):
+def test_only_long_causal_attention_takes_the_layer_of_tensorrt_11(hidden, longest, fused, monkeypatch):
     hide_layers(monkeypatch, *hidden)
 
     def fn(x):
         return F.scaled_dot_product_attention(x, x, x, is_causal=True)
 
-    m = converts_over(fn, (1, 2, 5, 8), (1, 2, longest, 8), **HALF)
+    m = converts_over(fn, (1, 2, 5, 16), (1, 2, longest, 16), **HALF)
     assert ("ATTENTION_INPUT" in layer_types(m)) == fused
 
 

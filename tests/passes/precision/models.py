@@ -17,9 +17,9 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    def __init__(self, width=8):
+    def __init__(self, width=8, inputs=3):
         super().__init__()
-        self.stem, self.block = nn.Conv2d(3, width, 3, padding=1), Block(width)
+        self.stem, self.block = nn.Conv2d(inputs, width, 3, padding=1), Block(width)
         self.last, self.head = nn.Conv2d(width, width, 1), nn.Linear(width, 10)
         self.eval()
 

@@ -11,6 +11,7 @@ from converter.passes.precision.histogram import Histogram
 from converter.passes.precision.ops import DEQUANTIZE, FAKE_QUANTIZE
 from converter.simulator.dtypes import decode
 from tests.cases.case import Fn
+from tests.fake_device.machines import machine
 from tests.passes.precision.models import SHAPE, Loud, Net, batches, dtypes, layers, maker, off_by
 
 
@@ -24,16 +25,17 @@ def int8(model, shape=SHAPE, **options):
 
 @pytest.mark.parametrize(("precision", "storage"), [("int8", "int8"), ("fp8", "float8_e4m3fn")])
 def test_q_dq_sits_where_tensorrt_fuses_it(precision, storage):
-    model = Net()
-    m = to_trt(model, SHAPE, precision=precision, calibration=batches())
-    assert 1e-4 < off_by(m, model, torch.randn(SHAPE)) < 0.05
+    model, shape = Net(width=32, inputs=32), (2, 32, 12, 12)
+    m = to_trt(model, shape, precision=precision, calibration=batches(shape))
+    assert 1e-4 < off_by(m, model, torch.randn(shape)) < 0.05
     assert 1e-4 < m.report.verification.distance < 0.05 and "distance from the original" in str(m.report)
     for layer in (*layers(m, "CONVOLUTION"), *layers(m, "MATRIX_MULTIPLY")):
         x, weight = (maker(m, wire) for wire in layer.inputs[:2])
         assert (x.kind, weight.kind) == ("DEQUANTIZE", "DEQUANTIZE")
-        assert weight.inputs[0].dtype == storage and weight.inputs[1].shape == weight.inputs[0].shape[:1]
+        assert weight.inputs[0].dtype == storage
     (residual,) = (layer for layer in layers(m, "ELEMENTWISE") if layer.name == "block/add")
-    assert [maker(m, wire).kind for wire in residual.inputs] == ["CONVOLUTION", "DEQUANTIZE"]
+    assert maker(m, residual.inputs[1]).kind == "DEQUANTIZE"
+    assert not [k.name for k in m.report.kernels if k.flops and "float32" in k.results[0]]
     assert dtypes(m, "QUANTIZE") == [storage] * 5  # the block's input serves both its branches
     assert m.report.matrix_flops == {precision: 1.0}
     assert precision == "int8" or m.engines[0].targets[0] == "sm89"
@@ -58,7 +60,6 @@ LAYERS = {
     "conv1d": (lambda: nn.Conv1d(4, 6, 3), (2, 4, 9)),
     "conv3d": (lambda: nn.Conv3d(2, 3, 2), (1, 2, 4, 4, 4)),
     "depthwise": (lambda: nn.Conv2d(4, 4, 3, groups=4), (2, 4, 8, 8)),
-    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, stride=2, groups=2), (2, 4, 5, 5)),
     "one output": (lambda: nn.Linear(7, 1), (4, 9, 7)),
     "matmul": (Products, (8, 64)),
 }
@@ -69,6 +70,41 @@ def test_every_weighted_layer_is_quantized(kind):
     make, shape = LAYERS[kind]
     m = int8(make().eval(), shape)
     assert m.report.matrix_flops == {"int8": 1.0} and m.report.verification.distance < 0.03
+
+
+def test_standard_tensorrt_gets_a_scale_for_each_channel():
+    with machine("h100", gpu=("A10", 8, 6)):
+        m = int8(Net(), verify=False)
+    for layer in layers(m, "CONVOLUTION"):
+        weight = maker(m, layer.inputs[1])
+        assert weight.inputs[1].shape == weight.inputs[0].shape[:1]
+    (residual,) = (layer for layer in layers(m, "ELEMENTWISE") if layer.name == "block/add")
+    assert [maker(m, wire).kind for wire in residual.inputs] == ["CONVOLUTION", "DEQUANTIZE"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "layer"),
+    [
+        ("int8", nn.ConvTranspose2d(32, 32, 3, stride=2)),
+        ("int8", nn.Conv2d(32, 32, 3, groups=16)),
+        ("fp8", nn.Conv2d(32, 32, 3, groups=32)),
+        ("fp8", nn.Conv2d(32, 32, 7)),
+        ("fp8", nn.Conv2d(32, 16, 3)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::converter.ConversionWarning")
+def test_a_convolution_that_has_no_such_kernel_stays_in_fp16(precision, layer):
+    model, shape = nn.Sequential(nn.Conv2d(32, 32, 1), nn.ReLU(), layer).eval(), (1, 32, 8, 8)
+    m = to_trt(model, shape, precision=precision, calibration=batches(shape))
+    assert set(m.report.matrix_flops) == {precision, "fp16"} and len(layers(m, "QUANTIZE")) == 1
+    assert f"no {precision} kernel" in str(m.report)
+
+
+def test_the_largest_inputs_do_not_overflow_a_quantized_product():
+    model, x = nn.Linear(4096, 8).eval(), torch.ones(2, 4096)
+    model.weight.data.fill_(1).mul_(torch.logspace(-4, 1, 8)[:, None])
+    m = to_trt(model, x, precision="int8", calibration=[x])
+    torch.testing.assert_close(m.simulate(x), model(x), rtol=0.01, atol=0.01)
 
 
 def test_channels_that_are_zero_or_tiny_get_valid_scales():

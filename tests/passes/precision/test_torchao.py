@@ -71,7 +71,9 @@ def test_it_converts_and_gives_torchaos_results(name):
     model = make()
     kind, m = type(model[0].weight), to_trt(model, SHAPES)
     made = {wire for layer in layers(m, "CONSTANT") for wire in layer.outputs}
-    stored = [layer.inputs[0].dtype for layer in layers(m, "DEQUANTIZE") if layer.inputs[0] in made]
+    read = {wire for layer in m.engines[0].network.layers for wire in layer.sources}
+    weights = (layer for layer in layers(m, "DEQUANTIZE") if layer.inputs[0] in made)
+    stored = [layer.inputs[0].dtype for layer in weights if layer.outputs[0] in read]
     assert stored == [format] * 2 and type(model[0].weight) is kind
     assert m.report.weight_bytes < 2 * 128 * 256 * (0.9 if format == "int4" else 1.4)
     if OLDER_TORCH and name == "fp8 dynamic by rows":

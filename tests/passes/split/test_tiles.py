@@ -202,7 +202,7 @@ def test_strips_are_not_joined_between_sweeps():
     x = torch.randn(1, 1, 200, 200)
     planner = Planner(layout_of(model, x))
     stages = planner.plan(0.7 * planner.unsplit().peak, strips=True).stages
-    assert len(stages) == 2
+    assert len({stage.cuts for stage in stages}) == 1 < len(stages)
     module = split(planner.layout, stages)
     close(module(x)[0], model(x))
     shapes = {val(node).shape for node in module.graph.nodes if node.op == "call_function"}
