@@ -117,7 +117,12 @@ def through_torch_tensorrt(
 def _as_on_a_gpu() -> Iterator[None]:
     """Answer what Torch-TensorRT asks of the GPU, and leave its tensors on the CPU."""
     properties = types.SimpleNamespace(major=8, minor=6, name="none", total_memory=2**34)
-    answers = {"current_device": 0, "get_device_capability": (8, 6), "get_device_properties": properties}
+    answers = {
+        "current_device": 0,
+        "get_device_capability": (8, 6),
+        "get_device_properties": properties,
+        "mem_get_info": (2**34, 2**34),
+    }
     with contextlib.ExitStack() as stack:
         for name, answer in answers.items():
             stack.enter_context(mock.patch.object(torch.cuda, name, return_value=answer))

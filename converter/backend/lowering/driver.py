@@ -8,6 +8,7 @@ import operator
 import traceback
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import fx
@@ -24,12 +25,13 @@ from ...ir.patches import any_size
 from ...ir.traits import attention_mask
 from ...passes.precision.ops import FAKE_QUANTIZE
 from . import registry
+from .channel_norms import channel_norms
 from .conditionals import Conditionals, skippable
 from .dispatch import decomposition, run_node
 from .network import Network
-from .quantized_products import QuantizedProduct, quantized_products
-from .query_blocks import RowsOf, WrittenOut, written_out
-from .rotary import Rotation, rotations
+from .quantized_products import quantized_products
+from .query_blocks import RowsOf, written_out
+from .rotary import rotations
 from .tensor import Tensor, Value, WrongResult, held
 
 _COMPLEX = torch.ops.aten.complex.default
@@ -41,6 +43,12 @@ class Failure:
     reason: str
     #: The operator itself is fine, but no engine can hold what an earlier failure gives it.
     follows: bool = False
+
+
+class _Pattern(Protocol):
+    """A better form for a node and some of those before it. None declines."""
+
+    def lower(self, values: Mapping[fx.Node, Value]) -> Tensor | None: ...
 
 
 class _Absent:
@@ -70,7 +78,7 @@ def lower(
             _name_axes(values[node], guards)
             if isinstance(values[node], _Absent) and not node.users:
                 failures.append(Failure(node, _why_absent(val(node))))
-        patterns: dict[fx.Node, WrittenOut | Rotation | QuantizedProduct] = {**written_out(graph)}
+        patterns: dict[fx.Node, _Pattern] = {**written_out(graph), **channel_norms(graph)}
         patterns |= rotations(graph) if net.backend.has_layer("rotary_embedding") else {}
         patterns |= quantized_products(graph) if net.backend.name == "rtx" else {}
         conditionals = Conditionals(net, values, skippable(graph, net.builder.options))

@@ -17,12 +17,12 @@ from .spatial import per_channel
 aten = torch.ops.aten
 
 
-def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+def affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     x = x if scale is None else x * scale.to(x.dtype)
     return x if shift is None else x + shift.to(x.dtype)
 
 
-def _standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+def standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
     """Mean 0 and variance 1 over any axes, from plain layers."""
     wide = x.to(torch.float32)
     centred = wide - reduce("AVG", wide, axes, True)
@@ -44,7 +44,7 @@ def _normalize(
         return x
     scale, shift = (None if t is None else t.to(x.dtype).reshape(shape) for t in (weight, bias))
     if not net.sizes.fixed(shape):
-        return _affine(_standardize(x, axes, eps), scale, shift)
+        return affine(standardize(x, axes, eps), scale, shift)
     scale, shift = (
         net.constant(torch.full(shape, default), x.dtype) if t is None else t
         for t, default in ((scale, 1), (shift, 0))
@@ -83,7 +83,7 @@ def group_norm(
     # The first version of the layer has one weight per group, and in both one group means none.
     grouped = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
     y = _normalize(grouped, 2, (1, groups, 1), None, None, eps).reshape(x.shape)
-    return _affine(y, *(None if t is None else t.reshape(shape) for t in (weight, bias)))
+    return affine(y, *(None if t is None else t.reshape(shape) for t in (weight, bias)))
 
 
 @rule(aten.instance_norm.default)
@@ -125,7 +125,7 @@ def batch_norm(
         return x
     if training or mean is None or variance is None:
         _refuse_updates(mean, momentum)
-        y = _standardize(x, [0, *range(2, x.ndim)], eps)
+        y = standardize(x, [0, *range(2, x.ndim)], eps)
     elif all(t is None or t.value is not None for t in (weight, bias, mean, variance)):
         gamma, beta, centre, spread = (
             torch.tensor(default) if t is None else t.unrounded.double()
@@ -133,18 +133,18 @@ def batch_norm(
         )
         scale = gamma * (spread + eps).rsqrt()
         factors = (x.net.constant(t, x.dtype) for t in (scale, beta - centre * scale))
-        return _affine(x, *(per_channel(t, x.ndim) for t in factors))
+        return affine(x, *(per_channel(t, x.ndim) for t in factors))
     else:
         deviation = unary("SQRT", per_channel(variance, x.ndim).to(torch.float32) + eps)
         y = ((x - per_channel(mean, x.ndim)) / deviation).to(x.dtype)
-    return _affine(y, *(None if t is None else per_channel(t, x.ndim) for t in (weight, bias)))
+    return affine(y, *(None if t is None else per_channel(t, x.ndim) for t in (weight, bias)))
 
 
 @rule(aten.rms_norm.default)
 def rms_norm(x: Tensor, shape: Sequence[Size], weight: Tensor | None, eps: float | None) -> Tensor:
     wide, eps = x.to(torch.float32), torch.finfo(torch.float32).eps if eps is None else eps
     root = unary("SQRT", reduce("AVG", wide * wide, range(-len(shape), 0), True) + eps)
-    return _affine((wide * unary("RECIP", root)).to(x.dtype), weight, None)
+    return affine((wide * unary("RECIP", root)).to(x.dtype), weight, None)
 
 
 @rule(aten.softmax.int, aten.special_softmax.default)
