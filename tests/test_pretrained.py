@@ -1,9 +1,13 @@
 """Real weights on real inputs. They are downloaded from Hugging Face by name."""
 
+import re
+
 import pytest
 import torch
 
-from converter import Input, to_trt
+from converter import Input, load, to_trt
+from converter.api import profiling
+from converter.cli import main
 from tests.support import assert_matches
 
 pytestmark = pytest.mark.slow
@@ -28,6 +32,50 @@ def test_resnet18_gives_the_same_top_five(cat, precision):
     found = to_trt(model, x, precision=precision).simulate(x).topk(5).indices[0].tolist()
     assert found == model(x).topk(5).indices[0].tolist()
     assert found[0] in range(281, 286)  # ImageNet's house cats
+
+
+@pytest.fixture(autouse=True)
+def _one_timed_call(monkeypatch):
+    """The fake GPU computes with the simulator."""
+    monkeypatch.setattr(profiling, "_WARMUP", 0)
+    monkeypatch.setattr(profiling, "_RUNS", 1)
+
+
+def saved_and_run(kind, name, photograph, device, folder):
+    """The results in fp16 from a saved engine on the device, PyTorch's, and the model's labels."""
+    import transformers
+
+    model = getattr(transformers, kind).from_pretrained(name).eval()
+    given = dict(transformers.AutoImageProcessor.from_pretrained(name)(photograph, return_tensors="pt"))
+    converted = to_trt(model, given, precision="fp16")
+    assert converted.report.verification.ran_on == "engine"
+    converted.save(folder)
+    with torch.no_grad():
+        got = load(folder)(**{key: x.to(device) for key, x in given.items()})
+        return {key: x.cpu() for key, x in got.items()}, model(**given), model.config.id2label
+
+
+def test_resnet50_names_a_photograph_in_fp16(cat, device, tmp_path, capsys):
+    got, want, labels = saved_and_run(
+        "AutoModelForImageClassification", "microsoft/resnet-50", cat, device, tmp_path
+    )
+    best = got["logits"][0].topk(5).indices.tolist()
+    assert best == want.logits[0].topk(5).indices.tolist() and "cat" in labels[best[0]]
+    assert main(["profile", str(tmp_path)]) == 0
+    assert re.search(r"resnet.encoder.stages.3.* ms .* modeling_resnet.py:\d+", capsys.readouterr().out)
+
+
+def test_detr_finds_the_same_boxes_in_fp16(cat, device, tmp_path, capsys):
+    got, want, labels = saved_and_run(
+        "AutoModelForObjectDetection", "facebook/detr-resnet-50", cat, device, tmp_path
+    )
+    ours, theirs = (found["logits"][0].softmax(-1)[:, :-1].max(-1) for found in (got, want))
+    sure = theirs.values > 0.9
+    assert torch.equal(ours.values > 0.9, sure) and torch.equal(ours.indices[sure], theirs.indices[sure])
+    assert [labels[index] for index in ours.indices[sure].tolist()] == ["cat"]
+    torch.testing.assert_close(got["pred_boxes"][0, sure], want.pred_boxes[0, sure], rtol=0, atol=2e-3)
+    assert main(["profile", str(tmp_path)]) == 0
+    assert re.search(r"model.encoder.layers.0.* ms .* modeling_detr.py:\d+", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

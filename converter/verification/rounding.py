@@ -100,10 +100,22 @@ class Rounding(private.TorchDispatchMode):
             args = private.tree_map_only(float, self._constant, args)
         if Family.INTERPOLATES in operator_traits(op).family and _is_float(image := args[0]):
             return self._round(op(image.double(), *args[1:], **kwargs).to(image.dtype))
+        if "scaled_dot_product" in getattr(op, "__name__", ""):
+            args = (*self._with_rounded_scores(*args[:3]), *args[3:])
         result = op(*args, **kwargs)
         if self.format.half_sums and isinstance(op, private.OpOverload):
             result = self._summed_in_half(op, args, result)
         return private.tree_map_only(_is_float, self._round, result)
+
+    def _with_rounded_scores(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+        """Operands for which attention errs as it does when it rounds its scaled queries, scores and weights.
+
+        A factor on a whole key is one on all of its scores, and a factor on a value is one on its weights. So
+        the scores need never be in memory.
+        """
+        shapes = q.shape, (*k.shape[:-1], 1), (*v.shape[:-1], 1)
+        errors = (torch.randn(shape, generator=self._generator) * _ROUNDING for shape in shapes)
+        return [x * (1 + self.format.epsilon * e).to(x) for x, e in zip((q, k, v), errors)]
 
     def _summed_in_half(
         self, op: private.OpOverload, args: Sequence[torch.Tensor], result: torch.Tensor

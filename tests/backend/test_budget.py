@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torchvision.ops import SqueezeExcitation
 
 from benchmarks.memory_budget import GOALS, MIB, network
 from converter import BudgetError, ConversionError, Input, load, to_trt
@@ -121,6 +122,29 @@ def test_tiles_pass_through_statistics_in_half_precision(least):
     )
     report = fitted_tightly(model, Input(min=least, max=(1, 3, 301, 287)), precision="fp16").report
     assert report.extra_flops < 0.1
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    "statistic",
+    [lambda: nn.GroupNorm(8, 64), lambda: SqueezeExcitation(64, 8)],
+    ids=["group norm", "squeeze and excitation"],
+)
+def test_strips_take_each_others_place_between_statistics(statistic, precision):
+    blocks = (layer for _ in range(2) for layer in (statistic(), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1)))
+    model = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), *blocks, nn.Conv2d(64, 3, 1)).eval()
+    options = {"input_shape": (1, 64, 512, 512), "precision": precision, "verify": False}
+    budget = to_trt(model, **options).report.activation_bytes * 3 // 4
+    report = to_trt(model, memory_budget=budget, **options).report
+    assert report.activation_bytes <= budget and report.extra_flops < 0.05
+
+
+@pytest.mark.parametrize("swappable", ["0", "2"])
+def test_swappable_weights_do_not_stand_in_the_way_of_tiles(swappable):
+    model = nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 3, 3, padding=1)).eval()
+    options = {"input_shape": (1, 3, 1024, 1024), "swappable": [swappable]}
+    assert to_trt(model, gpu_budget="16MiB", **options).report.gpu_bytes <= 16 * MIB
+    assert to_trt(model, memory_budget="32MiB", **options).report.activation_bytes <= 32 * MIB
 
 
 def test_a_cheap_tensor_is_computed_again_after_its_statistics():

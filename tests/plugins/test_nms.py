@@ -11,6 +11,7 @@ from torchvision.ops import batched_nms, nms, roi_align
 
 import converter
 from converter import ConversionError, Input, UnsupportedError, to_trt
+from converter.simulator.layers import KERNELS
 from tests.cases.case import Fn
 from tests.support import assert_matches, converts
 from trt_plugins.vision import padded_nms
@@ -238,3 +239,32 @@ def test_memory_is_linear_in_the_candidates():
     boxes, scores, _ = detections(25_200, extent=600)
     m = converts(function, torch.cat([boxes, scores[:, None], torch.rand(25_200, 80)], 1))
     assert m.engines[0].outputs[0].shape == (300, 5) and m.report.activation_bytes < 64 * 2**20
+
+
+def chain(count):
+    """Each box overlaps only its neighbours, so whether the last is kept depends on all before it."""
+    left = torch.arange(count)[:, None] * torch.tensor([1.0, 0, 1, 0])
+    return left + torch.tensor([0, 0, 3.5, 1]), -torch.arange(count).float()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_blocks_give_the_greedy_result(dynamic):
+    model, (boxes, scores, _) = Fn(lambda *args: nms(*args, 0.4)), detections(900, extent=150)
+    m = converts(model, boxes, scores, shapes=up_to(900, boxes, scores) if dynamic else None)
+    odd = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0])
+    shuffled = torch.randperm(900, generator=torch.Generator().manual_seed(0))
+    for args in [
+        chain(900),
+        tuple(x[shuffled] for x in chain(900)),
+        *((boxes, tied) for tied in (scores.round(decimals=1), scores * 0, scores * 0 - torch.inf)),
+        (boxes, torch.where(scores < 0.7, odd[shuffled % 5], scores)),
+        *([(boxes[:count], scores[:count]) for count in (1, 255, 256, 257)] if dynamic else []),
+    ]:
+        assert_matches(m, model, *args)
+
+
+def test_it_takes_a_few_trips_however_many_boxes_are_kept(monkeypatch):
+    model, (boxes, scores, _) = Fn(lambda *args: nms(*args, 0.5)[:300]), detections(8400, extent=300)
+    m, calls, top = converts(model, boxes, scores), [], KERNELS["TOPK"]
+    monkeypatch.setitem(KERNELS, "TOPK", lambda *given: calls.append(1) or top(*given))
+    assert len(m.simulate(boxes, scores)) == 300 and len(calls) <= 2 * 3  # a trip has two

@@ -4,8 +4,7 @@ The attention kernel then reads the products' results as they are, with no kerne
 
 - The scale goes into the weights of the queries.
 - The bias of the keys goes. It adds one number to all of a query's scores, which the softmax takes out again.
-- The bias of the values goes into the layer after attention, since a query's shares of the values add up to
-1.
+- The bias of the values goes into the layer after attention, since a query's shares of them add up to 1.
 - The bias of the queries has to stay. It is added to the heads, so that the products remain one launch.
 """
 
