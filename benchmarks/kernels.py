@@ -49,9 +49,9 @@ def one(name: str, route: str, dynamic: bool = False, batch: int = 1, target: st
     if route == OURS:
         options = {"precision": "int8", "calibration": [list(inputs)]} if int8 else {"precision": "fp16"}
         shapes = ranges or list(inputs)
-        engine = to_trt(case.model, shapes, io_dtype="fp16", target=target, verify=False, **options).engines[
-            0
-        ]
+        (engine,) = to_trt(
+            case.model, shapes, io_dtype="fp16", target=target, verify=False, **options
+        ).engines
     elif route == ONNX:
         engine = through_onnx(case.model.half(), halves, ranges=ranges, int8=int8, target=(target,))
     else:

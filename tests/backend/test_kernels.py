@@ -92,6 +92,18 @@ def test_statistics_in_fp32_survive_values_whose_squares_overflow():
     converts(model, randn(2, 4, 16, 16) * 2000, precision="fp16", tolerance=5e-3)
 
 
+@pytest.mark.parametrize("pool", [nn.AdaptiveAvgPool2d(1), Fn(lambda x: x.mean((-1, -2), keepdim=True))])
+def test_squeeze_and_excitation_copies_no_image(pool):
+    def excite(m, x):
+        y = m.depthwise(m.widen(x).relu()).relu()
+        return m.narrow(y * m.gate(m.pool(y)).sigmoid())
+
+    layers = {"widen": nn.Conv2d(24, 72, 1), "depthwise": nn.Conv2d(72, 72, 5, 2, 2, groups=72)}
+    model = Net(excite, **layers, pool=pool, gate=nn.Conv2d(72, 72, 1), narrow=nn.Conv2d(72, 40, 1))
+    writers = [k for k in kernels(model, (1, 24, 56, 56)) if k.written_bytes == 72 * 28 * 28 * 2]
+    assert len(writers) == 2  # the convolution, and the product with the gate
+
+
 def test_a_frozen_batch_norm_joins_its_convolution():
     scale, shift = randn(1, 16, 1, 1), randn(16, 1, 1)
 

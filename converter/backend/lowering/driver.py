@@ -29,6 +29,7 @@ from .channel_norms import channel_norms
 from .conditionals import Conditionals, skippable
 from .dispatch import decomposition, run_node
 from .network import Network
+from .pixel_means import pixel_means
 from .quantized_products import quantized_products
 from .query_blocks import RowsOf, written_out
 from .rotary import rotations
@@ -78,7 +79,11 @@ def lower(
             _name_axes(values[node], guards)
             if isinstance(values[node], _Absent) and not node.users:
                 failures.append(Failure(node, _why_absent(val(node))))
-        patterns: dict[fx.Node, _Pattern] = {**written_out(graph), **channel_norms(graph)}
+        patterns: dict[fx.Node, _Pattern] = {
+            **written_out(graph),
+            **channel_norms(graph),
+            **pixel_means(graph),
+        }
         patterns |= rotations(graph) if net.backend.has_layer("rotary_embedding") else {}
         patterns |= quantized_products(graph) if net.backend.name == "rtx" else {}
         conditionals = Conditionals(net, values, skippable(graph, net.builder.options))

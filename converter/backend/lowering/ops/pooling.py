@@ -15,7 +15,7 @@ from ..layers import full, iota, reduce, take, where
 from ..numerics import isnan
 from ..registry import rule
 from ..tensor import Tensor, Value, current
-from .reductions import amax, pixel_mean
+from .reductions import amax
 from .spatial import PerAxis, padded, per_axis, table, weighted_sum
 
 aten = torch.ops.aten
@@ -187,7 +187,7 @@ def _adaptive_average(rank: int, x: Tensor, counts: Sequence[Size]) -> Tensor:
     if statically_known(x.numel() * math.prod(counts) == 0):
         return full((*x.shape[:-rank], *counts), math.nan, x.dtype)
     if single := [axis for axis in range(-rank, 0) if statically_known(counts[axis] == 1)]:
-        x = pixel_mean(x) if x.ndim == 4 and single == [-2, -1] else reduce("AVG", x, single, True)
+        x = reduce("AVG", x, single, True)
     if axes := _evenly(x, counts):
         return _slide("AVERAGE", x, axes)
     for axis, count in enumerate(counts, x.ndim - rank):

@@ -48,16 +48,7 @@ def _accumulate(
     op: str, x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
     dtype = summed_type(x, dtype)
-    if op == "AVG" and x.ndim == 4 and axes_of(x, dims) == [2, 3]:
-        return _dropped(pixel_mean(accumulator(x.to(dtype))), dims, keepdim).to(dtype)
     return reduce(op, accumulator(x.to(dtype)), dims, keepdim).to(dtype)
-
-
-def pixel_mean(x: Tensor) -> Tensor:
-    """Over the last two of four axes. Convolutions leave the channels last, and this form needs no copy."""
-    batch, channels, height, width = x.shape
-    pixels = x.permute(0, 2, 3, 1).reshape(batch, height * width, channels)
-    return reduce("AVG", pixels, 1, False).reshape(batch, channels, 1, 1)
 
 
 total = rule(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_accumulate, "SUM"))
