@@ -1,6 +1,6 @@
 """Calibrate the simulator on ONNX's node tests, as NVIDIA's parser turns them into networks.
 
-    python benchmarks/onnx_nodes.py [--only REGEX] [--no-build]
+    python -m benchmarks.onnx_nodes [--only REGEX] [--no-build]
 
 Neither the networks nor the expected outputs come from this project, so a misreading of TensorRT
 that the simulator shared with the lowering would show here. Exits with 1 on an unexplained mismatch.

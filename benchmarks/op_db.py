@@ -1,8 +1,8 @@
 """Convert the samples of PyTorch's own operator suite, and compare the simulator's results with PyTorch's.
 
-    python benchmarks/op_db.py                               # build the first, middle and last sample of each
-    python benchmarks/op_db.py 'linalg.*' sum --dtype int64  # some entries, by name or pattern
-    python benchmarks/op_db.py --fast --samples 0 --together 16 --json results.json
+    python -m benchmarks.op_db                               # build the first, middle and last sample of each
+    python -m benchmarks.op_db 'linalg.*' sum --dtype int64  # some entries, by name or pattern
+    python -m benchmarks.op_db --fast --samples 0 --together 16 --json results.json
 
 Every tensor of a sample is an input of the engine, and verification is off. The exit status is 1 if any
 result is wrong or anything crashes; an operator that is refused by name is not a failure.

@@ -1,7 +1,7 @@
 """Write the generated parts of docs/operators.md.
 
-python benchmarks/operator_tables.py               # the list of rules
-python benchmarks/operator_tables.py results.json  # and the tables of a sweep by op_db.py --json
+python -m benchmarks.operator_tables               # the list of rules
+python -m benchmarks.operator_tables results.json  # and the tables of a sweep by op_db.py --json
 """
 
 from __future__ import annotations

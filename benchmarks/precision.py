@@ -1,6 +1,6 @@
 """Measures the figures in docs/precision.md on pretrained models. It downloads them, and needs no GPU.
 
-python benchmarks/precision.py [t5] [resnet50] [pytorch] [tuned] [vit] [text]
+python -m benchmarks.precision [t5] [resnet50] [pytorch] [tuned] [vit] [text]
 """
 
 from __future__ import annotations

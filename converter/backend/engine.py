@@ -80,7 +80,6 @@ def build_engine(piece: Piece, options: Options, guards: Guards) -> Engine:
     profiles = profiles_for(graph, inputs, guards)
     usual = Profile.of(inputs, {**guards.axes, **next(iter(guards.profiles), {})})
     network = simulator.read(builder.network, builder.backend.trt, builder.memory)
-    inputs += (SEED,) * any(wire.name == SEED.name for wire in network.inputs)
     return build_network(builder, network, inputs, outputs, *profiles, usual=usual)
 
 
@@ -96,6 +95,7 @@ def build_network(
 
     Its kernels are counted at the `opt` shapes of `usual`, or else of the first profile.
     """
+    inputs = (*inputs, *[SEED] * any(wire.name == SEED.name for wire in network.inputs))
     if (cache := builder.options.cache) is None:
         engine = builder.build(inputs, outputs, *profiles)
     else:

@@ -13,7 +13,8 @@ from ..core.profile import Profile
 from ..core.program import Binding
 from ..core.sizes import Range, evaluate
 from ..ir.graph import SYMBOLIC, at_most, val
-from ..ir.traits import Access, is_softmax, traits
+from ..ir.traits import Access, attention_mask, is_softmax, traits
+from .lowering.query_blocks import RowsOf
 
 #: The builder decides at the `opt` shapes whether attention computes its mask as it goes. With fewer tokens
 #: than this it may store the mask, and must then keep room for one of the largest shapes.
@@ -35,7 +36,9 @@ def _token_counts(graph: fx.Graph) -> Iterator[torch.SymInt]:
     """The dynamic numbers of queries and of keys, where attention can be long."""
     for node in graph.nodes:
         if traits(node).access is Access.ATTENTION:
-            counts = [val(x).shape[-2] for x in node.args[:2]]
+            mask = attention_mask(node)
+            in_blocks = mask is not None and RowsOf(mask, {}).is_looked_up  # so its mask is never whole
+            counts = [] if in_blocks else [val(x).shape[-2] for x in node.args[:2]]
         else:
             counts = list(val(node).shape[-2:]) if is_softmax(node) else []
         if len(counts) == 2 and at_most(counts[0] * counts[1], 0) >= _LARGE_MASK:

@@ -40,10 +40,10 @@ def shared_draws() -> Iterator[None]:
 
 
 def has_random_fills(program: Program) -> bool:
-    """Whether an engine has TensorRT's own, as from an ONNX file, a user's rule or an earlier release."""
+    """Whether an engine has TensorRT's own, as from a user's rule or an earlier release."""
     layers = (layer for engine in program.engines if engine.network for layer in engine.network.layers)
     found = any(layer.kind == "FILL" and layer["operation"] != "LINSPACE" for layer in layers)
-    return found or bool(program.report and program.report.get("draws"))
+    return (found and not program.takes_seed) or bool(program.report and program.report.get("draws"))
 
 
 class Comparable(Executor):

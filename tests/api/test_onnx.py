@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import converter
 from converter import Input, UnsupportedError, VerificationError, check, load, to_trt, trace, verify
@@ -296,3 +297,22 @@ def test_resizing_a_large_image_is_no_false_alarm(written, mode):
         "int64[4] sizes = {1, 1, 667, 1500}",
     )
     assert to_trt(path).report.verification.error < 1e-3
+
+
+@pytest.mark.parametrize("rows", [300, Input(min=(1, 50), max=(300, 50))])
+def test_random_nodes_draw_from_the_seed(rows, tmp_path):
+    text = """<ir_version: 9, opset_import: ["": 18]>
+    noise (float[n, 50] x) => (float[n, 50] y, float[n, 50] u) {
+        z = RandomNormalLike<mean = 3.0, scale = 2.0>(x)
+        y = Add(x, z)
+        u = RandomUniformLike<low = -1.0, high = 5.0>(x)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "noise.onnx")
+    m, x = to_trt(path, (300, 50) if rows == 300 else rows, verify=False), torch.zeros(300, 50)
+    assert m.report.seeded and not m.report.draws
+    torch.manual_seed(0)
+    (y, u), (other, _) = (tree_leaves(m.simulate(x)) for _ in range(2))
+    torch.manual_seed(0)
+    assert torch.equal(tree_leaves(m.simulate(x))[0], y) and not torch.equal(y, other)
+    found = torch.stack([y.mean(), y.std(), u.min(), u.max()])
+    torch.testing.assert_close(found, torch.tensor([3.0, 2, -1, 5]), rtol=0, atol=0.05)

@@ -16,7 +16,7 @@ from ...core.aliases import Raw
 from ...core.errors import BuildError, InputError
 from ...core.options import Options
 from ...core.profile import Profile
-from ...core.program import Binding, Program
+from ...core.program import SEED, Binding, Program
 from ...core.report import Verification
 from ...runtime.module.execution import Executor
 from ...simulator import Network
@@ -123,7 +123,10 @@ def _prepare(
 def _check_ends(network: Network, given: tuple[Binding, ...], model: onnx.ModelProto) -> None:
     """The parser renames an input that is also an output, which the runtime could then not bind."""
     expected = [binding.name for binding in given], [value.name for value in model.graph.output]
-    found = [wire.name for wire in network.inputs], [wire.name for wire in network.outputs]
+    found = (
+        [wire.name for wire in network.inputs if wire.name != SEED.name],
+        [wire.name for wire in network.outputs],
+    )
     if found != expected:
         raise InputError(
             f"The file's inputs and outputs are {expected}, but TensorRT's parser made {found} of them. "

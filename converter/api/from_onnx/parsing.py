@@ -16,6 +16,7 @@ from ...core.errors import BuildError
 from ...core.options import Options
 from ...core.report import UnsupportedOp
 from . import graphs
+from .seeding import replace_random_fills
 
 _CURE = "Export the model without them, or convert the PyTorch model itself, with fallback=True if need be."
 _FROM_DATA = "the shape of its result depends on the values in a tensor, and an engine's outputs cannot"
@@ -41,6 +42,8 @@ def parse(model: onnx.ModelProto, path: Path, options: Options) -> tuple[Builder
             _allow_plain_attention(builder)
             network = simulator.read(builder.network, builder.backend.trt)
             reasons |= _shaped_by_data(network, rest)
+            if not reasons and replace_random_fills(builder):
+                network = simulator.read(builder.network, builder.backend.trt, builder.memory[1:])
             break
         found = _errors(parser, rest)
         if not found.keys() - reasons.keys():

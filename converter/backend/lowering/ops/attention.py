@@ -45,7 +45,8 @@ def attention(
     computed = None if causal else net.mask_rows
     guarded = mask is not None and (causal or not net.hides_no_row)
     fused = is_fused(q.dtype, at_most(q.shape[-1]), at_most(v.shape[-1]))
-    cut = is_long([*q.shape[:-1], k.shape[-2]]) and (not fused or bool(computed and computed.is_looked_up))
+    looked_up = bool(computed and computed.is_looked_up)
+    cut = is_long([*q.shape[:-1], k.shape[-2]]) and (not fused or looked_up)
     mask = _in_dtype_of(q, mask)
     if mask is not None and causal:
         mask, causal = _hide(mask, _past(iota(q.shape[-2]), k)), False

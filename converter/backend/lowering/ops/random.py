@@ -23,7 +23,7 @@ from ..tensor import Tensor, Value, current
 aten = torch.ops.aten
 
 
-def _fill(shape: Sequence[Size], normal: bool) -> Tensor:
+def drawn(shape: Sequence[Size], normal: bool) -> Tensor:
     if any(statically_known(size == 0) for size in shape):
         return full(shape, 0, torch.float32)
     return call(draw, *current().streams.take(), list(shape), normal)
@@ -40,7 +40,7 @@ def _rule(op: object, definition: Callable[..., torch.Tensor]) -> Callable[..., 
         if generator is not None:
             raise Unsupported("it has a generator of its own, which an engine cannot follow")
         if op in (aten.rand.default, aten.randn.default) and kwargs.get("dtype") in (None, torch.float32):
-            return _fill(args[0], op is aten.randn.default)
+            return drawn(args[0], op is aten.randn.default)
         return call(defined, *args, **kwargs)
 
     return drawing
