@@ -19,13 +19,13 @@ setup(
     install_requires=[
         "numpy>=1.24",
         "safetensors>=0.4",
-        "torch>=2.11",
+        "torch>=2.11,<2.15",
         "tqdm>=4.60",
         f"tensorrt-rtx>=1.7; {HAS_RTX}",
     ],
     extras_require={
-        # Standard TensorRT, by the CUDA version of the driver. torch 2.14 is the last that is built for 12.
-        "cu12": ["tensorrt-cu12>=10.3,<12", "torch<2.15"],
+        # Standard TensorRT, by the CUDA version of the driver.
+        "cu12": ["tensorrt-cu12>=10.3,<12"],
         "cu13": ["tensorrt-cu13>=10.13,<12"],
         # Its bindings alone, for the tests of plugins where there is no GPU. They collide with those of cu12.
         "bindings": [f"tensorrt-cu13-bindings; {ON_LINUX}", f"tensorrt-lean-cu13-libs; {ON_LINUX}"],

@@ -6,7 +6,7 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -15,7 +15,7 @@ from ..ir import private
 from ..ir.graph import SYMBOLIC
 from . import holders
 from .heap import Entry, Heap
-from .places import is_the_users
+from .places import frames_in_trace, is_the_users
 
 _LEAVES = (torch.Tensor, int, float, *SYMBOLIC)
 _LITERALS = (bool, str, bytes, complex, torch.dtype, torch.device, slice, range)
@@ -24,7 +24,8 @@ _LITERALS = (bool, str, bytes, complex, torch.dtype, torch.device, slice, range)
 class Arrival:
     """Tensors and numbers are its `leaves`. Two paths go on alike if the rest, their `form`, is the same."""
 
-    def __init__(self, result: Raw, surroundings: bool) -> None:
+    def __init__(self, result: Raw, running: Sequence[object] | None = None) -> None:
+        """With `running`, the modules under way and their arguments, the callers' variables count too."""
         self._box = [result]
         self.form: list[object] = []
         self.leaves: list[Raw] = []
@@ -33,8 +34,9 @@ class Arrival:
         self._add(Heap(self._box, outside=False))
         #: How many of the leaves are the result's.
         self.own = len(self.leaves)
-        if surroundings:
-            self._add(Heap(tuple(_callers_variables())))
+        if running is not None:
+            frames = (f for f in frames_in_trace(sys._getframe()) if is_the_users(f.f_code.co_filename))
+            self._add(Heap((*running, *(value for frame in frames for value in frame.f_locals.values()))))
 
     def patched(self, leaves: Mapping[int, Raw]) -> Raw:
         """The result, after these leaves have been replaced wherever they are held."""
@@ -96,13 +98,3 @@ def _rebuilt(value: Raw, leaves: Iterator[Raw]) -> Raw:
         return next(leaves) if _is_leaf(value) else value
     items = [_rebuilt(item, leaves) for item in value]
     return value._make(items) if hasattr(value, "_make") else type(value)(items)
-
-
-def _callers_variables() -> Iterator[object]:
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "explore":
-        if is_the_users(frame.f_code.co_filename):
-            yield from frame.f_locals.values()
-        elif frame.f_code.co_name == "_call_module":
-            yield from (frame.f_locals.get(name) for name in ("module", "args", "kwargs"))
-        frame = frame.f_back

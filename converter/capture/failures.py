@@ -13,6 +13,7 @@ from torch import nn
 
 from ..core.errors import CaptureError, ConversionError, InputError
 from ..core.text import dtype_name
+from ..ir import private
 from ..ir.meta import Origin
 from ..ir.patches import plain_transformers
 from .copying import private_copy
@@ -49,6 +50,8 @@ def _or_keep(place: Origin) -> str:
 
 def explain(error: Exception, model: nn.Module, inputs: Inputs) -> ConversionError:
     """The error to raise for `error`, which tracing `model` raised."""
+    if changed := private.explain(error):
+        return changed
     place = locate(error, model)
     if isinstance(error, Read):
         return NotFollowed(list(error.args), place if place.file else "")
@@ -98,6 +101,8 @@ def run_eagerly(
             mode or contextlib.nullcontext(),
         ):
             return call(model, model, inputs, tensors, None)
+    except private.UnknownTorch:
+        raise
     except Exception as error:
         if (
             "does not require grad" in str(error) and not grad

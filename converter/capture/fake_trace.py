@@ -14,14 +14,14 @@ from collections.abc import Iterator, Mapping
 
 import torch
 from torch import fx, nn
-from torch.fx.experimental.proxy_tensor import extract_val, get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx, track_tensor_tree
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from ..core.errors import CaptureError
 from ..core.text import unique
-from ..ir import meta, patches, private, proxies, shortcuts
-from ..ir.graph import attribute, new_module, origin, val
+from ..ir import meta, private
+from ..ir.graph import attribute, empty_fake, new_module, origin, val
 from .inputs import Inputs
 from .tape import switches_mode
 
@@ -37,7 +37,9 @@ def innermost_module(stack: Mapping[str, tuple[str, object]]) -> str:
 def fake_trace(wrapper: nn.Module, inputs: Inputs) -> fx.GraphModule:
     """`wrapper` takes the tensors of `inputs`, and returns a tuple of tensors."""
     with private.unset_fake_temporarily(), torch.inference_mode(False), torch.no_grad():
-        mode = patches.new_fake_mode(env := ShapeEnv(tracked_fakes=[], trace_asserts=True))
+        env = ShapeEnv(tracked_fakes=[], trace_asserts=True)
+        with private.functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+            mode = private.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, export=True)
         weights, examples = _Weights(wrapper, mode), _examples(inputs, mode)
 
         def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -84,7 +86,7 @@ def _examples(inputs: Inputs, mode: private.FakeTensorMode) -> list[torch.Tensor
                 symbolic_context=StatelessSymbolicContext(dynamic_sizes=kinds),
             )
         else:
-            example = shortcuts.empty(mode, shapes[name], spec.dtype)
+            example = empty_fake(mode, shapes[name], spec.dtype)
         examples.append(example)
     return examples
 
@@ -121,22 +123,22 @@ class _Weights:
         ]
         #: Tied weights go by the first of their names, as in `named_parameters`.
         self.names: dict[int, str] = {}
-        self.fakes: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
+        self.fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         for prefix, _, key, tensor in self.slots:
             if id(tensor) not in self.names:
-                self._add(prefix + key, tensor, *shortcuts.fakes_of(mode, tensor))
+                self._add(prefix + key, tensor, mode.from_tensor(tensor, static_shapes=True))
         for prefix, module in modules:
             for key, value in vars(module).items():
                 if isinstance(value, torch.Tensor):
                     self.names.setdefault(id(value), prefix + key)
         self.nodes: dict[fx.Node, torch.Tensor] = {}
 
-    def _add(self, name: str, tensor: torch.Tensor, fake: torch.Tensor, value: torch.Tensor) -> None:
-        self.names[id(tensor)], self.fakes[id(tensor)] = name, (tensor, fake, value)
+    def _add(self, name: str, tensor: torch.Tensor, fake: torch.Tensor) -> None:
+        self.names[id(tensor)], self.fakes[id(tensor)] = name, (tensor, fake)
         for key, held in vars(tensor).items():
             inner = vars(fake).setdefault(key, held)
             if isinstance(inner, private.FakeTensor):  # a part of a tensor subclass
-                self._add(f"{name}_{key}", held, inner, extract_val(inner))
+                self._add(f"{name}_{key}", held, inner)
 
     @contextlib.contextmanager
     def faked(self) -> Iterator[None]:
@@ -150,9 +152,9 @@ class _Weights:
 
     def track(self) -> None:
         tracer = get_proxy_mode().tracer
-        for key, (tensor, fake, value) in self.fakes.items():
+        for key, (tensor, fake) in self.fakes.items():
             node = tracer.graph.create_node("placeholder", self.names[key])
-            proxies.track(tracer, node, fake, value)
+            track_tensor_tree(fake, fx.Proxy(node, tracer), constant=None, tracer=tracer)
             self.nodes[node] = tensor
 
     def module_for(self, traced: fx.GraphModule) -> fx.GraphModule:

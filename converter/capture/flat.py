@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import constrain_range
 
 from ..core.aliases import Json
 from ..core.text import unique
-from ..ir import meta, patches, structure
+from ..ir import meta, patches, private, structure
 from ..ir.graph import SYMBOLIC
 from .assumptions import Places, assumed_at
 from .constants import Constants, weights
@@ -65,6 +65,8 @@ class Flat(nn.Module):
         inputs, real = self.found.inputs, self.found.weights
         self._declare_axes(tensors)
         paths = Paths(tensors, self.found.guards, self.aids.values, self.aids.counting)
+        if not getattr(paths.tape.tracer, "module_stack", None):  # this module's own call must be on it
+            raise private.UnknownTorch("does not tell make_fx which module is running")
         if isinstance(self.model, Calls):
             paths.by_example = self.model.by_example
         watch = Watch(paths, None if real is None else Constants(self.model, real, self.found.weights_read))

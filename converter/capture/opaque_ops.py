@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..ir import private, shortcuts
+from ..ir import private
 from . import packed
 from .stand_ins import stand_in
 from .substitutes import SUBSTITUTES
@@ -33,7 +33,6 @@ for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
     _RECURRENT[_op] = _RECURRENT[getattr(torch, _name)] = stand_in(_op, _recurrent_shapes)
 
 _BATCH_NORM = stand_in(aten.batch_norm.default, lambda x, *rest: torch.empty_like(x))
-shortcuts.SHAPES[_BATCH_NORM] = shortcuts.same_shape
 _BATCH_NORM_SIGNATURE = inspect.signature(F.batch_norm)
 
 

@@ -33,7 +33,7 @@ from .fake_trace import innermost_module
 from .guards import TOO_MANY, Guards
 from .joining import Narrower
 from .meeting import Path, differences, meet
-from .places import is_deliberate, line_of
+from .places import is_deliberate, line_of, tracing_from
 from .sharing import Layouts
 from .sides import Requirement, Side
 from .tape import Mark, Slots, Tape, calls_in
@@ -123,12 +123,19 @@ class Paths(Oracle):
         self._operands: Sequence[Raw] = ()
         self._trials: list[tuple[Trial[Raw], list[fx.Node]]] = []
         self._stop: BaseException | None = None
+        #: Each module that is running, with its arguments.
+        self._running: list[tuple[nn.Module, Raw, Raw]] = []
         self._cursor, self._calls, self._scopes = 0, 0, [0]
         self._start = self._position()
 
     def explore(self, run: Callable[[], _T]) -> _T:
         """What `run` gives on all its paths. It calls the model, and may be called again."""
-        with self.answering(), self._seeing_modules(), contextlib.ExitStack() as self._patches:
+        with (
+            self.answering(),
+            self._seeing_modules(),
+            tracing_from(sys._getframe()),
+            contextlib.ExitStack() as self._patches,
+        ):
             for _ in range(_MAX_RUNS):
                 self._cursor, self._calls, self._scopes, self._stop = 0, 0, [0], None
                 try:
@@ -140,7 +147,7 @@ class Paths(Oracle):
                         self._failed(error)
                     self._resume_stop()
                     result = self._leave(0, result)
-                    self._check_layouts(self.tape.since(self._start.mark), Arrival(result, False))
+                    self._check_layouts(self.tape.since(self._start.mark), Arrival(result))
                     return result
                 except _Restart:
                     if not isinstance(self._stop, _Restart) and self._stop is not None:
@@ -162,6 +169,8 @@ class Paths(Oracle):
             step, self.place = _Step(function, tuple(self.assumed)), place
             try:
                 step.result = self._operate(run, operands, not _reshapes_in_place(function))
+            except private.UnknownTorch as error:
+                self._end(error)
             except Exception as error:
                 step.error = error
             finally:
@@ -347,21 +356,25 @@ class Paths(Oracle):
             return plain(module, forward, args, kwargs)
         self._calls += 1
         self._scopes.append(self._calls)
+        self._running.append((module, args, kwargs))
         depth = len(stack := self.tape.tracer.module_stack)
         try:
-            result = plain(module, forward, args, kwargs)
+            try:
+                result = plain(module, forward, args, kwargs)
+            finally:
+                scope = self._scopes.pop()
+                while len(stack) > depth:  # the tracer does not expect to go on after an error
+                    stack.popitem()
+            self._resume_stop()
+            return self._leave(scope, result)
         finally:
-            scope = self._scopes.pop()
-            while len(stack) > depth:  # the tracer does not expect to go on after an error
-                stack.popitem()
-        self._resume_stop()
-        return self._leave(scope, result)
+            self._running.pop()
 
     def _leave(self, scope: int, result: Raw) -> Raw:
         """At the end of a module's call: what it returns, once the forks within it are joined."""
         if self.replaying:
             for leaves, surroundings in self._next(scope).patches:
-                result = Arrival(result, surroundings).patched(leaves)
+                result = Arrival(result, self._running if surroundings else None).patched(leaves)
             return result
         step = _Step(scope, tuple(self.assumed))
         while self._forks and (fork := self._forks[-1]).scope >= scope:
@@ -372,7 +385,7 @@ class Paths(Oracle):
                     raise Unsupported("")
                 self.place, self._meeting = fork.place, True
                 with private.DisableTorchFunction():
-                    result = self._arrive(fork, Arrival(result, bool(scope)), step)
+                    result = self._arrive(fork, Arrival(result, self._running if scope else None), step)
             except Unsupported as error:
                 if not scope:
                     self._keep_one(fork, str(error))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import contextvars
 import dis
 import functools
 import linecache
@@ -28,6 +30,7 @@ _SHOWING = re.compile(
     r"print|^log(ger|ging)?$|^_?log_|warn|^(debug|info|error|critical|exception|write)(_once)?$|assert|check"
     r"|^(record_function|range_push)$|Error$|Exception$"
 )
+_OUTERMOST: contextvars.ContextVar[types.FrameType | None] = contextvars.ContextVar("outermost", default=None)
 
 
 def is_the_users(file: str) -> bool:
@@ -45,17 +48,27 @@ def user_line(frames: Iterable[tuple[str, int]]) -> Origin:
     return layer
 
 
+@contextlib.contextmanager
+def tracing_from(frame: types.FrameType) -> Iterator[None]:
+    """Mark the frame that calls the model. Its callers are no part of the trace."""
+    token = _OUTERMOST.set(frame)
+    try:
+        yield
+    finally:
+        _OUTERMOST.reset(token)
+
+
+def frames_in_trace(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    """`frame` and its callers, innermost first, as far as they belong to the running trace."""
+    outermost = _OUTERMOST.get()
+    while frame is not None and frame is not outermost:
+        yield frame
+        frame = frame.f_back
+
+
 def line_of(frame: types.FrameType | None) -> Origin:
     """The user's line that `frame` was called from, within the running trace."""
-
-    def stack(frame: types.FrameType | None) -> Iterator[tuple[str, int]]:
-        while frame is not None and (
-            frame.f_code.co_name != "explore" or is_the_users(frame.f_code.co_filename)
-        ):
-            yield frame.f_code.co_filename, frame.f_lineno
-            frame = frame.f_back
-
-    return user_line(stack(frame))
+    return user_line((each.f_code.co_filename, each.f_lineno) for each in frames_in_trace(frame))
 
 
 def is_deliberate(error: BaseException) -> bool:

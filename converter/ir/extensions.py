@@ -109,13 +109,7 @@ def load_plugins(imported_only: bool = False) -> None:
 
 @functools.cache
 def _entry_points() -> tuple[importlib.metadata.EntryPoint, ...]:
-    """Only the packages that mention the group are parsed, which halves the time of `entry_points`."""
-    packages = importlib.metadata.distributions()
-    ours = (each for each in packages if ENTRY_POINTS in (each.read_text("entry_points.txt") or ""))
-    entries = [entry for each in ours for entry in each.entry_points.select(group=ENTRY_POINTS)]
-    # Of a package that is on the path twice, Python imports the first.
-    first = {(entry.name, entry.module.partition(".")[0]): entry for entry in reversed(entries)}
-    return tuple(reversed(first.values()))
+    return tuple(importlib.metadata.entry_points(group=ENTRY_POINTS))
 
 
 @functools.cache

@@ -23,10 +23,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import Argument
 
 from ..core.errors import InputError
-from . import meta, private, shortcuts
+from . import meta, private
 from .meta import Origin
 from .oracle import for_all_sizes, holds_for_all_sizes
-from .patches import any_size, quick_fakes
+from .patches import any_size
 
 Size: TypeAlias = int | torch.SymInt
 Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -206,10 +206,16 @@ def fake_mode(graph: fx.Graph) -> private.FakeTensorMode:
     return private.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
 
 
+def empty_fake(mode: private.FakeTensorMode, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A contiguous fake tensor on the CPU."""
+    with private.DisableTorchDispatch():
+        return private.FakeTensor(mode, torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu"))
+
+
 @contextlib.contextmanager
 def faking(mode: private.FakeTensorMode) -> Iterator[None]:
     """Compute shapes and dtypes only, as capture did: without assuming that a dynamic size is not 1."""
-    with mode, private.enable_python_dispatcher(), torch.no_grad(), any_size(), quick_fakes():
+    with mode, private.enable_python_dispatcher(), torch.no_grad(), any_size():
         yield
 
 
@@ -227,7 +233,7 @@ def emit(graph: fx.Graph, like: fx.Node, op: Operator, *args: Argument, **kwargs
     node = graph.call_function(op, args, kwargs)
     if op is operator.getitem:
         value = val(args[0])[args[1]]
-    elif (value := shortcuts.result(op, val(args), kwargs)) is None:
+    else:
         with faking(mode := fake_mode(graph)):
             value = for_all_sizes(mode.shape_env, lambda: op(*val(args), **val(kwargs)))
     meta.inherit(node, like, value)
@@ -252,7 +258,7 @@ def emit_constant(graph: fx.Graph, name: str, tensor: torch.Tensor) -> fx.Node:
         name = f"{stem}_{count}"
     root.register_buffer(name, tensor)
     node = graph.get_attr(name)
-    meta.VAL.set(node, shortcuts.empty(fake_mode(graph), tensor.shape, tensor.dtype))
+    meta.VAL.set(node, empty_fake(fake_mode(graph), tensor.shape, tensor.dtype))
     return node
 
 

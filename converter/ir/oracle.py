@@ -117,7 +117,7 @@ class Oracle:
         ours: list[Callable[..., Raw]] = [self._evaluate, self._assert, self._prove]
         hooks = {name: functools.partial(hook) for name, hook in zip(private.QUESTIONS, ours)}
         for name, hook in hooks.items():  # PyTorch empties their caches through attributes
-            vars(hook).update(vars(getattr(type(self.env), name)))
+            vars(hook).update(vars(private.member(type(self.env), name)))
         before = {name: vars(self.env)[name] for name in hooks if name in vars(self.env)}
         vars(self.env).update(hooks)
         token = _ACTIVE.set(self)

@@ -13,7 +13,6 @@ import io
 import logging
 import sys
 import threading
-import traceback
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,22 +21,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
-from torch.distributions import Distribution
-from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     guard_or_false,
     statically_known_true,
 )
 
-from . import private, proxies, shortcuts
+from . import private
 
 #: PyTorch's tracer keeps its own state in globals, so one model is traced at a time.
 _TRACING = threading.RLock()
 _INSTALLING = threading.Lock()
 _BEFORE_2_14 = torch.__version__ < "2.14"
-_CALL, _TRACK = proxy_tensor.proxy_call, proxy_tensor.track_tensor_tree
-_FINDERS = private.present("find_unbacked")
 
 
 @contextlib.contextmanager
@@ -51,39 +47,35 @@ def tracing(
             stack.enter_context(_code_swapped(original, functools.partial(_with_defaults, substitute)))
         for namespace, name, value in names:
             stack.enter_context(_global_set(namespace, name, value))
-        for patch in (
-            _quiet(),
-            _lean_fx(),
-            _lean_proxies(),
-            quick_fakes(),
-            any_size(),
-            _tracer_in_this_thread(),
-        ):
+        for patch in _quiet(), _lean_fx(), any_size(), _tracer_in_this_thread():
             stack.enter_context(patch)
         # Distributions read their arguments' values, only to raise an error on bad ones.
-        stack.enter_context(_replaced(Distribution, "_validate_args", False))
+        stack.enter_context(_replaced(*private.place_of("validate_args"), False))
         yield
 
 
 @contextlib.contextmanager
 def _tracer_in_this_thread() -> Iterator[None]:
     """FX would patch `nn.Module` for all threads, record their calls too, and void each subclass's caches."""
-    slot = vars(private.Patcher)["patch_method"]
-    plain = getattr(slot, "original", slot)
+    plain = _original(*private.place_of("patch_method"))
 
-    def patch(patcher: object, owner: type, name: str, traced: Callable[..., object], **options: Any) -> None:
+    def patch(
+        patcher: object, owner: type, name: str, traced: Callable[..., object], deduplicate: bool = True
+    ) -> None:
         # A module that has several names is called by the one that it was looked up under.
         if name == "__getattr__" and getattr(
             proxy_tensor.get_proxy_mode().tracer, "enable_attr_proxy", False
         ):
-            plain(patcher, owner, name, _method(traced, vars(owner)[name], threading.get_ident()), **options)
+            plain(
+                patcher, owner, name, _method(traced, vars(owner)[name], threading.get_ident()), deduplicate
+            )
 
     def call(original: Callable[..., object], module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
         if (mode := proxy_tensor.get_proxy_mode()) is None:
             return original(module, *args, **kwargs)
         return mode.tracer.call_module(module, functools.partial(original, module), args, kwargs)
 
-    with _replaced(private.Patcher, "patch_method", patch), _code_swapped(private.call_module, call):
+    with _replaced(*private.place_of("patch_method"), patch), _code_swapped(private.call_module, call):
         yield
 
 
@@ -95,38 +87,19 @@ def any_size() -> Iterator[None]:
     releases keep that setting for all threads, where only another trace with dynamic sizes reads it.
     """
     with (
-        _replaced(private.meta_registrations, "pooling_output_shape_pad_lr", _pooled_size),
+        _replaced(*private.place_of("pooled_size"), _pooled_size),
         private.shapes_config.patch(backed_size_oblivious=True),
         contextlib.ExitStack() as stack,
     ):
         if _BEFORE_2_14:
-            clamped = functools.partial(_clamped_index, private.compute_slice_index)
-            stack.enter_context(_replaced(private.fake_impls, "_compute_slice_index", clamped))
-            stack.enter_context(_replaced(private.FakeTensorMode, "_dispatch_impl", _with_empty_slices))
+            stack.enter_context(_replaced(*private.place_of("slice_index"), _clamped_index))
+            stack.enter_context(_replaced(*private.place_of("fake_dispatch"), _with_empty_slices))
         yield
 
 
-def new_fake_mode(env: symbolic_shapes.ShapeEnv) -> private.FakeTensorMode:
-    """As `torch.export` makes it, but without reading the source of each frame on the stack."""
-    with (
-        private.functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False),
-        _replaced(traceback, "extract_stack", traceback.StackSummary),
-    ):
-        return private.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, export=True)
-
-
-def quick_fakes() -> contextlib.AbstractContextManager[None]:
-    """Have fake tensors take the `shortcuts`."""
-    return _replaced(private.FakeTensorMode, "dispatch", _quick_dispatch)
-
-
-def _quick_dispatch(mode: private.FakeTensorMode, *args: Any, **kwargs: Any) -> object:
-    return shortcuts.dispatch(vars(private.FakeTensorMode)["dispatch"].original, mode, *args, **kwargs)
-
-
-def _clamped_index(original: Callable[[int, int], int | None], size: int, index: int) -> int | None:
+def _clamped_index(size: int, index: int) -> int | None:
     """Where `x[:3]` may pass the end of a dynamic axis, older releases take its length to depend on data."""
-    if (found := original(size, index)) is not None:
+    if (found := _original(*private.place_of("slice_index"))(size, index)) is not None:
         return found
     if statically_known_true(index >= 0):
         return torch.sym_min(index, size)
@@ -137,7 +110,7 @@ def _with_empty_slices(
     mode: private.FakeTensorMode, op: object, types: object, args: Any, kwargs: Any
 ) -> object:
     """Older releases also take the length of `x[1:-1]` to depend on data, where it may be empty."""
-    plain = vars(private.FakeTensorMode)["_dispatch_impl"].original
+    plain = _original(*private.place_of("fake_dispatch"))
     found = _maybe_empty(*args) if op is torch.ops.aten.slice.Tensor and not kwargs else None
     return plain(mode, op, types, args, kwargs) if found is None else found
 
@@ -148,7 +121,7 @@ def _maybe_empty(
     sizes, strides = list(x.shape), list(x.stride())
     if start is None or end is None or not sizes or statically_known_true(end == sys.maxsize):
         return None
-    first, last = (vars(private.fake_impls)["_compute_slice_index"](sizes[dim], i) for i in (start, end))
+    first, last = (_clamped_index(sizes[dim], i) for i in (start, end))
     if first is None or last is None or guard_or_false(last >= first) or guard_or_false(first >= last):
         return None
     offset = x.storage_offset() + first * strides[dim]
@@ -183,13 +156,15 @@ def as_on_a_gpu(regions: list[torch.dtype | None]) -> Iterator[None]:
         cache_enabled: Any = None,
     ) -> None:
         initialize(region, device_type, dtype, False, cache_enabled)
-        region.fast_dtype, region._enabled = dtype or torch.float16, enabled
+        region.fast_dtype = dtype or torch.float16
+        private.enable_autocast_region(region, enabled)
 
     def enter(region: torch.autocast) -> torch.autocast:
         # `x.device.type` makes a new string, and is "cuda" on a GPU. One that was typed is interned.
-        if region._enabled and region.device is sys.intern("cpu"):
+        enabled = private.autocast_region_is_enabled(region)
+        if enabled and region.device is sys.intern("cpu"):
             raise NotImplementedError("An engine has no autocast for the CPU. Choose with precision=.")
-        regions.append(region.fast_dtype if region._enabled else None)
+        regions.append(region.fast_dtype if enabled else None)
         answers.append(stack := contextlib.ExitStack())
         if len(regions) == 1:
             stack.enter_context(_replaced(torch, "is_autocast_enabled", lambda *_: bool(regions[-1])))
@@ -231,24 +206,24 @@ def seeing_text(text_of: Callable[[Callable[[Any], str], Any], str]) -> Iterator
     """Within a trace. A symbolic number prints as its formula, which a model would take for the number."""
     with contextlib.ExitStack() as stack:
         for kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
-            plain = vars(kind)["__repr__"]
+            plain = _original(kind, "__repr__")
             stack.enter_context(_replaced(kind, "__repr__", lambda n, plain=plain: text_of(plain, n)))
         yield
 
 
 def sizes_from_zero() -> contextlib.AbstractContextManager[None]:
     """For one trace. PyTorch's symbols for sizes are positive, so it would take `n == 0` to be false."""
-    make = vars(symbolic_shapes)["make_symbol"]
+    make = _original(*private.place_of("make_symbol"))
 
     def symbol(*args: Any, positive: bool | None = None, **facts: Any) -> object:
         return make(*args, **facts | ({"nonnegative": True} if positive else {}))
 
-    return _replaced(symbolic_shapes, "make_symbol", symbol)
+    return _replaced(*private.place_of("make_symbol"), symbol)
 
 
 def plain_flags() -> contextlib.AbstractContextManager[None]:
     """Within a trace. `is_causal=n > 1 and ...` can give attention a symbolic bool, which it refuses."""
-    attend = vars(F)["scaled_dot_product_attention"]
+    attend = _original(F, "scaled_dot_product_attention")
 
     def attention(*args: Any, **kwargs: Any) -> object:
         flags = {name: bool(flag) for name, flag in kwargs.items() if isinstance(flag, torch.SymBool)}
@@ -313,34 +288,6 @@ def _lean_fx() -> Iterator[None]:
             yield
     finally:
         fx.config.do_not_emit_stack_traces = before
-
-
-@contextlib.contextmanager
-def _lean_proxies() -> Iterator[None]:
-    """Spare the tracer the work that changes nothing.
-
-    It describes the tensor a second time, shows its own modes each size that it reads, and searches the
-    sizes and the finished graph for symbols even when there are none. It also wraps the functions given to
-    `fx.wrap`, for proxies that no model is shown here.
-    """
-
-    def track(*args: Any, **kwargs: Any) -> object:
-        with private.DisableTorchFunction():
-            return _TRACK(*args, **kwargs)
-
-    def find(*args: Any, **kwargs: Any) -> object:
-        return {} if kwargs.get("pending") == set() else _FINDERS[0](*args, **kwargs)
-
-    with contextlib.ExitStack() as stack:
-        if _FINDERS:
-            stack.enter_context(_replaced(symbolic_shapes, "_free_unbacked_symbols_with_path", find))
-        stack.enter_context(_replaced(proxy_tensor, "track_tensor_tree", track))
-        stack.enter_context(_replaced(proxy_tensor, "dispatch_trace", torch.compiler.disable(proxies.trace)))
-        stack.enter_context(_replaced(private.symbolic_trace, "_patch_wrapped_functions", lambda _: None))
-        stack.enter_context(_replaced(proxy_tensor, "proxy_call", functools.partial(proxies.call, _CALL)))
-        if private.present("extract_tensor_metadata"):
-            stack.enter_context(_replaced(proxy_tensor, "_extract_tensor_metadata", lambda *_: None))
-        yield
 
 
 @contextlib.contextmanager
@@ -426,9 +373,32 @@ class _PerThread:
         return getattr(self.current(), name)
 
 
+def _original(owner: object, name: str) -> Any:
+    """What PyTorch has under this name, also while it is replaced."""
+    if name not in vars(owner):
+        raise private.UnknownTorch(f"has no {getattr(owner, '__name__', owner)}.{name}")
+    found = vars(owner)[name]
+    return found.original if isinstance(found, _PerThread) else found
+
+
+def _check_parameters(original: object, substitute: object) -> None:
+    """Raise if PyTorch's function takes other arguments than its substitute was written for."""
+    if isinstance(original, types.FunctionType) and isinstance(substitute, types.FunctionType):
+        theirs, ours = original.__code__, substitute.__code__
+        required = ours.co_argcount - len(substitute.__defaults__ or ())
+        too_many = theirs.co_argcount > ours.co_argcount and not ours.co_flags & inspect.CO_VARARGS
+        too_few = theirs.co_argcount < required and not theirs.co_flags & inspect.CO_VARARGS
+        if too_many or too_few:
+            raise private.UnknownTorch(
+                f"has changed the parameters of {original.__module__}.{original.__qualname__}"
+            )
+
+
 @contextlib.contextmanager
 def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """In this thread, `owner.name` is `value`."""
     thread = threading.get_ident()
+    _check_parameters(_original(owner, name), value)
     with _INSTALLING:
         slot = vars(owner)[name]
         if not isinstance(slot, _PerThread):

@@ -1,12 +1,17 @@
 """Every private name of PyTorch that the package uses.
 
 Each is looked up on first use, as `private.FakeTensor`. So a rename in a new PyTorch stops only what needs
-that name, with an error that says which it is.
+that name, with an error that says which it is and which releases are supported.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import pkgutil
+import re
+import traceback
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +19,10 @@ import sympy
 import torch
 
 from ..core.aliases import Raw
-from ..core.errors import ConversionError
+from ..core.errors import PACKAGE, ConversionError
+
+#: The first and the last release of PyTorch that the tests have passed on. `setup.py` allows only these.
+SUPPORTED = ("2.11", "2.14")
 
 HOMES = {
     # Operators
@@ -35,9 +43,6 @@ HOMES = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
-    "meta_registrations": "torch._meta_registrations",
-    "fake_impls": "torch._subclasses.fake_impls",
-    "compute_slice_index": "torch._subclasses.fake_impls:_compute_slice_index",
     "shapes_config": "torch.fx.experimental._config",
     "FloorDiv": "torch.utils._sympy.functions:FloorDiv",
     "Max": "torch.utils._sympy.functions:Max",
@@ -62,8 +67,6 @@ HOMES = {
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "enter_autocast": "torch.amp:_enter_autocast",
     "exit_autocast": "torch.amp:_exit_autocast",
-    "in_kernel": "torch._subclasses.fake_tensor:in_kernel_invocation_manager",
-    "no_python_dispatcher": "torch._dispatch.python:no_python_dispatcher",
     # What torch.export runs a model under
     "NonStrictHandler": "torch._export.non_strict_utils:_NonStrictTorchFunctionHandler",
     "override_builtins": "torch._export.non_strict_utils:_override_builtin_ops",
@@ -78,12 +81,6 @@ HOMES = {
     "LocalSource": "torch._dynamo.source:LocalSource",
     # FX
     "call_module": "torch.nn:Module._wrapped_call_impl",
-    "symbolic_trace": "torch.fx._symbolic_trace",
-    "Patcher": "torch.fx._symbolic_trace:_Patcher",
-    "ProxyTensor": "torch.fx.experimental.proxy_tensor:_ProxyTensor",
-    "enable_thunkify": "torch.fx.experimental.proxy_tensor:_enable_thunkify",
-    "find_unbacked": "torch.fx.experimental.symbolic_shapes:_free_unbacked_symbols_with_path",
-    "extract_tensor_metadata": "torch.fx.experimental.proxy_tensor:_extract_tensor_metadata",
     "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
     "use_lazy_graph_module": "torch.fx._lazy_graph_module:_use_lazy_graph_module",
     **{
@@ -91,50 +88,113 @@ HOMES = {
         for name in ("TreeSpec", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten")
     },
 }
+#: What `patches.py` replaces beyond PyTorch's documented names: the module or class, and the attribute.
+PATCHED = {
+    "validate_args": ("torch.distributions:Distribution", "_validate_args"),
+    "patch_method": ("torch.fx._symbolic_trace:_Patcher", "patch_method"),
+    "pooled_size": ("torch._meta_registrations", "pooling_output_shape_pad_lr"),
+    "make_symbol": ("torch.fx.experimental.symbolic_shapes", "make_symbol"),
+    # Only before 2.14
+    "slice_index": ("torch._subclasses.fake_impls", "_compute_slice_index"),
+    "fake_dispatch": ("torch._subclasses.fake_tensor:FakeTensorMode", "_dispatch_impl"),
+}
 #: The methods through which a `ShapeEnv` is asked for a value, told of a condition, and asked for a proof.
 QUESTIONS = ("evaluate_expr", "guard_or_defer_runtime_assert", "_maybe_evaluate_static")
 
 
-class MissingInTorch(ConversionError):
-    """This release of PyTorch has renamed something that a feature needs."""
+class UnknownTorch(ConversionError):
+    """This release of PyTorch lacks something that we rely on, or has changed it."""
+
+    def __init__(self, difference: str) -> None:
+        """`difference` completes "PyTorch 2.15 ...", as in "has no torch._ops"."""
+        super().__init__(difference)
+
+    def __str__(self) -> str:
+        first, last = SUPPORTED
+        return (
+            f"PyTorch {torch.__version__} {self.args[0]}, which trt-converter relies on. It supports PyTorch "
+            f"{first} to {last}. Upgrade trt-converter, or run: pip install 'torch=={last}.*'"
+        )
 
 
 def __getattr__(name: str) -> Any:
     if name not in HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        found = globals()[name] = pkgutil.resolve_name(HOMES[name])
-    except (ImportError, AttributeError):
-        raise MissingInTorch(
-            f"This needs {HOMES[name].replace(':', '.')}, which PyTorch {torch.__version__} does not have. "
-            "Upgrade trt-converter, or use an earlier PyTorch."
-        ) from None
+    found = globals()[name] = _resolve(HOMES[name])
     return found
+
+
+@functools.cache
+def _resolve(home: str) -> Any:
+    try:
+        return pkgutil.resolve_name(home)
+    except (ImportError, AttributeError):
+        raise UnknownTorch(f"has no {home.replace(':', '.')}") from None
+
+
+def place_of(patched: str) -> tuple[Any, str]:
+    """The owner and the name of one of `PATCHED`."""
+    home, name = PATCHED[patched]
+    return _resolve(home), name
+
+
+def member(owner: object, name: str) -> Any:
+    """An undocumented attribute of one of PyTorch's objects."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        kind = owner if isinstance(owner, type) else type(owner)
+        raise UnknownTorch(f"has no {kind.__name__}.{name}") from None
 
 
 def present(*names: str) -> list[Any]:
-    """Those of these that this PyTorch has, for tables that are filled on import."""
+    """Those of these that this PyTorch has. It suits functions that models call: none calls what is gone."""
     found = []
     for name in names:
-        try:
+        with contextlib.suppress(UnknownTorch):
             found.append(__getattr__(name))
-        except MissingInTorch:
-            continue
     return found
 
 
+def explain(error: Exception) -> UnknownTorch | None:
+    """The error to raise instead, if `error` shows that PyTorch has changed an undocumented interface.
+
+    That is so where our own line misses an attribute of one of its tracer's objects, or calls one of the
+    `HOMES` with arguments that it does not take.
+    """
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if isinstance(error, AttributeError) and frame.f_code.co_filename.startswith(PACKAGE):
+        kind = error.obj if isinstance(error.obj, (type, types.ModuleType)) else type(error.obj)
+        home = kind.__name__ if isinstance(kind, types.ModuleType) else kind.__module__
+        if home.startswith(("torch._", "torch.fx")) and not issubclass(type(error.obj), torch.Tensor):
+            return UnknownTorch(f"has no {kind.__name__}.{error.name}")
+    called = (
+        re.match(r"([\w.<>]+)\(\) (takes|got|missing) ", str(error)) if isinstance(error, TypeError) else None
+    )
+    if called:
+        function = called[1].removesuffix(".__init__").rpartition(".")[2]
+        if function == "make_fx" or any(re.split("[:.]", home)[-1] == function for home in HOMES.values()):
+            return UnknownTorch(f"has changed the parameters of {function}")
+    return None
+
+
 def schema(op: Callable[..., object]) -> torch.FunctionSchema:
-    return op._schema  # type: ignore[attr-defined]
+    return member(op, "_schema")
 
 
 def is_composite(op: Callable[..., object]) -> bool:
     """Whether PyTorch implements an operator by calling others."""
-    return op._can_decompose()  # type: ignore[attr-defined]
+    return member(op, "_can_decompose")()
 
 
 def operator_of(given: Raw) -> Raw:
     """The operator behind what `torch.library.custom_op` returns. Anything else is given back."""
-    return getattr(given, "_opoverload", given)
+    return member(given, "_opoverload") if isinstance(given, torch.library.CustomOpDef) else given
+
+
+def module_of_custom_op(defined: torch.library.CustomOpDef) -> str:
+    """The Python module with the function that `torch.library.custom_op` decorated."""
+    return member(defined, "_init_fn").__module__
 
 
 def compiled_module(model: torch.nn.Module) -> torch.nn.Module | None:
@@ -144,26 +204,26 @@ def compiled_module(model: torch.nn.Module) -> torch.nn.Module | None:
 
 def compiled_script(module: torch.jit.ScriptModule) -> torch.ScriptModule:
     """The C++ object that holds a TorchScript module's attributes and methods."""
-    return module._c
+    return member(module, "_c")
 
 
 def script_methods(compiled: torch.ScriptModule) -> dict[str, torch.ScriptMethod]:
-    return {name: compiled._get_method(name) for name in compiled._method_names()}
+    return {name: member(compiled, "_get_method")(name) for name in member(compiled, "_method_names")()}
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The dict that a module keeps them in."""
-    return module._parameters
+    return member(module, "_parameters")
 
 
 def share_members(module: torch.nn.Module, source: torch.nn.Module) -> None:
     """Give `module` the very parameters, buffers and children of `source`."""
     for table in ("_parameters", "_buffers", "_modules"):
-        vars(module)[table].update(vars(source)[table])
+        member(module, table).update(member(source, table))
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
+    return member(module, "_buffers")
 
 
 def name_modules_from(function: Callable[..., object], root: torch.nn.Module) -> None:
@@ -171,30 +231,34 @@ def name_modules_from(function: Callable[..., object], root: torch.nn.Module) ->
     vars(function)["_orig_mod"] = root
 
 
-def mark_as_parameter(fake: torch.Tensor) -> None:
-    """Make it an instance of `nn.Parameter`."""
-    vars(fake)["_is_param"] = True
+def enable_autocast_region(region: torch.autocast, enabled: bool) -> None:
+    autocast_region_is_enabled(region)  # raises if the attribute has been renamed
+    region._enabled = enabled
+
+
+def autocast_region_is_enabled(region: torch.autocast) -> bool:
+    return member(region, "_enabled")
 
 
 def has_dynamic_sizes(tensor: torch.Tensor) -> bool:
-    return tensor._has_symbolic_sizes_strides
+    return member(tensor, "_has_symbolic_sizes_strides")
 
 
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for all views of one tensor, also where it is fake and has no address."""
-    return tensor.untyped_storage()._cdata
+    return member(tensor.untyped_storage(), "_cdata")
 
 
 def version(tensor: torch.Tensor) -> int:
     """How often a tensor has been written in place."""
-    return tensor._version
+    return member(tensor, "_version")
 
 
 def evaluate_statically(env: Raw, condition: Raw, *args: Raw, **options: Raw) -> Raw:
     """What PyTorch can prove of a condition on sizes, or None."""
-    return type(env)._maybe_evaluate_static(env, condition, *args, **options)
+    return member(type(env), "_maybe_evaluate_static")(env, condition, *args, **options)
 
 
 def original_expression(size: torch.SymInt) -> sympy.Expr:
     """A size's sympy expression, before any symbol in it was found to equal another."""
-    return size.node._expr
+    return member(size.node, "_expr")

@@ -186,7 +186,9 @@ def _fold_by_channel(node: fx.Node) -> None:
     sizes = values.flatten().double()
     if called(node) == "add" and sizes.abs().max() < 1 / _LEAST_FOLDED:
         _fold_into(layer, node, None, sizes)
-    elif called(node) == "mul" and _LEAST_FOLDED < sizes.abs().max() < 1 / _LEAST_FOLDED:
+    elif called(node) == "mul" and all(
+        _LEAST_FOLDED < abs(gain) < 1 / _LEAST_FOLDED for gain in sizes.tolist() if gain
+    ):
         _fold_into(layer, node, sizes, sizes * 0)
 
 

@@ -88,7 +88,7 @@ def replace(module: fx.GraphModule, op: Raw, replacement: Raw) -> None:
             args, kwargs = _call_arguments(node, wanted)
             _try(node, _instance(replacement), args, kwargs)
             stem = f"{origin(node).module}_{wanted.partition('.')[2]}".replace(".", "_").lstrip("_")
-            name = unique(stem, {*dir(module), *module._modules})
+            name = unique(stem, {*dir(module), *dict(module.named_children())})
             module.add_module(name, made)
             call = graph.call_module(name, args, kwargs)
         call.meta = dict(node.meta)

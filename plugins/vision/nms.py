@@ -27,6 +27,8 @@ from .loop import repeat, stored
 #: them, and lets boxes with negative coordinates meet other classes, so an exact result has to do the same.
 _MOVED_APART = 1000
 _BLOCK, _ROUNDS = 256, 6
+#: TensorRT-RTX never finishes building the loop for a block of 3 or 4 boxes.
+_LEAST_BLOCK = 16
 
 
 @torch.library.custom_op("trt_plugins::padded_nms", mutates_args=())
@@ -93,11 +95,11 @@ def _padded_nms(
         gap = torch.where(left.unsqueeze(1), boxes, -torch.inf).amax() + 1
         boxes = torch.where(moved, boxes + (classes.to(torch.float32) * gap).unsqueeze(1), boxes)
         classes = torch.where(moved, 0, classes)
-    block = min(total, _BLOCK) if isinstance(total, int) else _BLOCK
-    if not isinstance(total, int):  # TopK needs a block of boxes, however few there are
-        total = total + block
-        boxes, scores, left = (_padded(x, block) for x in (boxes, scores, left))
-        classes = None if classes is None else _padded(classes, block)
+    block = min(max(total, _LEAST_BLOCK), _BLOCK) if isinstance(total, int) else _BLOCK
+    if padding := max(block - total, 0) if isinstance(total, int) else block:  # TopK needs a whole block
+        total = total + padding
+        boxes, scores, left = (_padded(x, padding) for x in (boxes, scores, left))
+        classes = None if classes is None else _padded(classes, padding)
     index, slot = (net.constant(torch.arange(length, dtype=torch.int32)) for length in (total, size))
     x1, y1, x2, y2 = boxes.unbind(1)
     columns = [x1, y1, x2, y2, (x2 - x1) * (y2 - y1), *([] if classes is None else [classes])]

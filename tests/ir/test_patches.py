@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import Distribution, Normal
-from torch.fx.experimental import proxy_tensor
 from torch.nn.modules import transformer
 
 from converter import Input, to_trt, trace
@@ -29,16 +28,10 @@ def process_state():
         nn.Module.__getattr__,
         vars(Distribution)["_validate_args"],
         transformer._detect_is_causal_mask.__code__,
-        private.meta_registrations.pooling_output_shape_pad_lr,
+        [vars(owner).get(name) for owner, name in map(private.place_of, private.PATCHED)],
         private.shapes_config.backed_size_oblivious,
-        vars(private.FakeTensorMode)["dispatch"],
-        [
-            vars(proxy_tensor)[name]
-            for name in ("dispatch_trace", "proxy_call", "track_tensor_tree", "_extract_tensor_metadata")
-        ],
         torch.backends.mha.get_fastpath_enabled,
         gc.isenabled(),
-        vars(private.Patcher)["patch_method"],
         (max, min, math.pow, torch.compiler.is_exporting()),
         math,
         {"len", "int", "float"} & globals().keys(),

@@ -268,3 +268,8 @@ def test_it_takes_a_few_trips_however_many_boxes_are_kept(monkeypatch):
     m, calls, top = converts(model, boxes, scores), [], KERNELS["TOPK"]
     monkeypatch.setitem(KERNELS, "TOPK", lambda *given: calls.append(1) or top(*given))
     assert len(m.simulate(boxes, scores)) == 300 and len(calls) <= 2 * 3  # a trip has two
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_the_builder_finishes_on_a_few_boxes(count):
+    converts(lambda boxes, scores: nms(boxes, scores, 0.1), *detections(count, extent=10)[:2])

@@ -99,7 +99,8 @@ def _apply(rule: registry.Rule, op: Operator, args: tuple[Value, ...], kwargs: d
     try:
         inspect.signature(rule).bind(*args, **kwargs)
     except TypeError as error:
-        raise TypeError(f"{error}: it must take the arguments of {getattr(op, '_schema', op)}") from None
+        wanted = private.schema(op) if isinstance(op, private.OpOverload) else op
+        raise TypeError(f"{error}: it must take the arguments of {wanted}") from None
     token = _OVERRIDING.set((*_OVERRIDING.get(), op))
     try:
         with _DynamicFactories():

@@ -36,7 +36,9 @@ class QuantizedProduct:
     def lower(self, values: Mapping[fx.Node, Value]) -> Tensor:
         given, (x, weight), dtype = arguments(self.layer), self.layer.args[:2], compute_dtype(self.layer)
         (codes, scales), (step, low, high) = map(attribute, weight.args[:2]), self.quantizer.args[1:4]
-        most = float(codes.flatten(1).float().abs().sum(1).max().clamp(min=1)) * step * max(-low, high)
+        sizes = codes.flatten(1).float().abs()
+        # Both the results and the scaled weights must fit in half precision.
+        most = max(float(sizes.sum(1).max()) * step * max(-low, high), float(sizes.max()), 1)
         one = 2.0 ** math.floor(math.log2(_LARGEST_RESULT / most))
         net = values[x].net
         scaled = call(

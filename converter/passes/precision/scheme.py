@@ -112,10 +112,9 @@ class Scheme:
         stored = {node.args[0] for node in graph.find_nodes(op="call_function", target=DEQUANTIZE)}
         reached = sum(val(codes).numel() for codes in stored)
         layers = "convolution or linear layer" if self.activations else "linear layer"
-        if any(map(meta.NO_KERNEL.on, graph.nodes)):
-            layers = f"{layers} that TensorRT has such kernels for"
+        use = "that TensorRT has such kernels for" if any(map(meta.NO_KERNEL.on, graph.nodes)) else "for it"
         if not reached and "pinned modules" not in left:
-            warn(f"Nothing is quantized: the model has no {layers} for it.")
+            warn(f"Nothing is quantized: the model has no {layers} {use}.")
         elif reached < left.total():
             warn(
                 f"{self.weights} reaches only {reached / (reached + left.total()):.0%} of the weights, "

@@ -55,7 +55,7 @@ class TRTModule(nn.Module):
 
     def __getattr__(self, name: str) -> Raw:
         """The plain attributes of the model that it stands in for."""
-        if not name.startswith("_") and name not in self._modules:
+        if not name.startswith("_") and name not in dict(self.named_children()):
             if name not in self._attributes and (tree := self._executor.program.attributes.get(name)):
                 self._attributes[name] = attributes.build(tree)
             if name in self._attributes:

@@ -302,3 +302,18 @@ def test_a_norm_reads_what_the_one_before_it_stored_in_half_precision_if_that_fi
     second = [layer for layer in layers if layer.kind == "NORMALIZATION"][1]
     assert next(layer.kind for layer in layers if second.inputs[0] in layer.outputs) == read
     assert dtypes(m, "NORMALIZATION") == ["float32"] * 2 and off_by(m, model, x) < 3e-3
+
+
+def test_a_tiny_gain_on_one_channel_stays_out_of_the_weights():
+    class Gained(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(64, 2, 3, bias=False)
+            self.register_buffer("gain", torch.tensor([1, 1e-5]).view(2, 1, 1))
+
+        def forward(self, x):
+            return (self.conv(x) * self.gain)[:, 1]
+
+    model, x = Gained().eval(), torch.randn(1, 64, 8, 8) * 100
+    want = model(x)
+    assert (to_trt(model, x, precision="fp16").simulate(x) - want).norm() < 0.005 * want.norm()

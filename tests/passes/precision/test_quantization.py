@@ -310,3 +310,11 @@ def test_the_operators_of_the_pt2e_flow():
 
     m = to_trt(Fn(layer).eval(), (5, 6))
     assert m.report.matrix_flops == {"int8": 1.0} and off_by(m, layer, torch.randn(5, 6)) < 1e-5
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("amplitude", [1e-2, 1e-4])
+def test_small_inputs_do_not_overflow_the_scaled_weights(precision, amplitude):
+    model, x = nn.Sequential(nn.Linear(16, 16)).eval(), (torch.rand(32, 16) * 2 - 1) * amplitude
+    m = to_trt(model, x, precision=precision, calibration=[x], target="sm89")
+    torch.testing.assert_close(m.simulate(x), model(x), atol=1e-3, rtol=0)

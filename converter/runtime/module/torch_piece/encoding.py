@@ -87,5 +87,5 @@ def _home(op: private.OpOverload) -> str:
     """The module whose import registers an operator, where that is known."""
     defined = private.custom_ops.get(private.schema(op).name)
     if defined is not None:
-        return defined._init_fn.__module__
+        return private.module_of_custom_op(defined)
     return op.namespace if op.namespace in sys.modules else ""
