@@ -11,6 +11,7 @@ from torch import fx
 
 from ..ir import meta, private
 from ..ir.graph import arguments, op_name, val, written_arguments
+from ..ir.traits import may_draw
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -83,7 +84,7 @@ def functional_variant(op: Any) -> Any:
     name = op.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
-    if packet is None or torch.Tag.nondeterministic_seeded in op.tags:
+    if packet is None or may_draw(op):
         return None
 
     def kinds(candidate: Any, ignored: tuple[str, ...]) -> list[tuple[str, str]]:

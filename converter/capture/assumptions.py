@@ -18,10 +18,10 @@ from torch.fx.experimental.symbolic_shapes import RuntimeAssert, ShapeEnv
 
 from ..core.errors import CaptureError, Unsupported
 from ..ir import private
+from ..ir.expressions import as_python
 from ..ir.graph import SYMBOLIC, attribute, called, emit, fake_mode, origin, val
 from ..ir.meta import Origin
 from ..ir.numbers import emit_number
-from .expressions import as_python
 from .guards import Guards
 from .places import user_line
 

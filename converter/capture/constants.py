@@ -12,7 +12,8 @@ from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from ..ir import private
-from ..ir.graph import arguments, called, val, written_arguments
+from ..ir.graph import arguments, val, written_arguments
+from ..ir.values import ancestors, evaluate, is_pure
 from .aliasing import storage
 
 #: The methods that hand a tensor's values to Python.
@@ -36,10 +37,7 @@ class Constants:
         if (wanted := _node_of(tensor)) is None:
             return None
         nodes, values = wanted.graph.nodes, dict[Any, Any](self._known)
-        needed = {wanted}
-        for node in reversed(nodes):
-            if node in needed:
-                needed.update(node.all_input_nodes)
+        needed = ancestors([wanted])
         for node in needed:
             if node.op == "get_attr":  # a plain attribute, or a literal such as torch.tensor([1, 2])
                 found = operator.attrgetter(node.target)(get_proxy_mode().tracer.root)
@@ -52,16 +50,11 @@ class Constants:
             for target in private.tree_leaves(val(arguments(node)[name]))
         }
         if any(
-            storage(val(node)) in written - {None} or not (node in values or _pure(node)) for node in needed
+            storage(val(node)) in written - {None} or not (node in values or is_pure(node)) for node in needed
         ):
             return None
         self._read.update(name for node, name in self._names.items() if node in needed)
-        with private.disable_current_modes():
-            for node in nodes:
-                if node in needed and node not in values:
-                    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                    values[node] = node.target(*args, **kwargs)
-        return values[wanted]
+        return evaluate([wanted], values.get)[wanted]
 
 
 def weights(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -70,10 +63,3 @@ def weights(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def _node_of(tensor: torch.Tensor) -> fx.Node | None:
     return get_proxy_slot(tensor, get_proxy_mode().tracer, None, lambda slot: slot.proxy.node)
-
-
-def _pure(node: fx.Node) -> bool:
-    """Whether a node gives the same result whenever its arguments are the same."""
-    if getattr(node.target, "namespace", "") != "aten":
-        return called(node) == "getitem"
-    return torch.Tag.nondeterministic_seeded not in node.target.tags and "empty" not in called(node)

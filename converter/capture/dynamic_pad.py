@@ -15,9 +15,9 @@ import torch.nn.functional as F
 
 from ..core.errors import FormatError
 from ..core.sizes import parse
+from ..ir.expressions import as_python
 from ..ir.graph import Size
 from ..ir.oracle import Oracle
-from .expressions import as_python
 from .stand_ins import stand_in
 
 _MAX_POINTS = 20_000

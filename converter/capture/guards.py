@@ -13,9 +13,9 @@ import torch
 from ..core.errors import CaptureError, FormatError, warn
 from ..core.sizes import Guard, Range, Size, evaluate
 from ..ir import private
+from ..ir.expressions import as_python
 from ..ir.meta import Origin
 from ..ir.regions import Region
-from .expressions import as_python
 
 Sizes = dict[str, int]
 TOO_MANY = "it has more than {} paths through one module"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch import fx
@@ -11,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from ..ir.graph import arguments, emit, emit_shape, statically_known, val
 from ..ir.traits import Family, in_family, is_pointwise
+from ..ir.values import same_value
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ def assign_densely(node: fx.Node) -> fx.Node | None:
             if own >= 0 and not statically_known(value.shape[own] == 1):
                 raise _NotElementwise
             return part
-        if part.target is aten.index.Tensor and value.ndim == rank and _same(part.args[1], indices):
+        if part.target is aten.index.Tensor and value.ndim == rank and same_value(part.args[1], indices):
             return merged(part.args[0])
         if not is_pointwise(part):
             raise _NotElementwise
@@ -62,24 +62,3 @@ def assign_densely(node: fx.Node) -> fx.Node | None:
 
 def _selected(node: fx.Node) -> bool:
     return isinstance(val(node), torch.Tensor) and has_free_unbacked_symbols(val(node))
-
-
-def _same(a: Any, b: Any, depth: int = 4) -> bool:
-    """Whether two arguments are one value, though perhaps computed twice, as in `x[x < 0] = -x[x < 0]`."""
-    if a is b:
-        return True
-    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
-        return len(a) == len(b) and all(_same(*pair, depth) for pair in zip(a, b))
-    if not (isinstance(a, fx.Node) and isinstance(b, fx.Node)):
-        return type(a) is type(b) and a == b
-    pure = (
-        getattr(a.target, "namespace", "") == "aten"
-        and torch.Tag.nondeterministic_seeded not in a.target.tags
-    )
-    return (
-        pure
-        and depth > 0
-        and a.target is b.target
-        and a.kwargs == b.kwargs
-        and _same(a.args, b.args, depth - 1)
-    )

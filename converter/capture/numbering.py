@@ -14,7 +14,8 @@ from torch import fx, nn
 from ..core.aliases import Raw
 from ..ir import private
 from ..ir.graph import SYMBOLIC, arguments, attribute, called, val
-from ..ir.traits import Access, traits
+from ..ir.traits import Access, is_random, traits
+from ..ir.values import ancestors, call_key, evaluate
 
 _LIBRARY = torch.library.Library("trt_converter_calls", "DEF")
 _LIBRARY.define("given(Tensor x, int call) -> Tensor")
@@ -46,30 +47,24 @@ class Numbering:
 
     def fold(self) -> None:
         """From now on, number by its value whatever follows from constants and the examples' sizes."""
-        values: dict[fx.Node, Raw] = {}
+        leaves = {node: val(node).node.hint for node in self._calls if self._is_size(node)}
+        leaves |= {node: attribute(node) for node in self._calls if node.op == "get_attr"}
+        fixed = set(leaves)
         for node in self._calls:
-            if self._is_size(node):
-                values[node] = val(node).node.hint
-            elif node.op == "get_attr":
-                values[node] = attribute(node)
-            elif (
-                node.op == "call_function" and values.keys() >= set(node.all_input_nodes) and not _draws(node)
-            ):
-                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)
+            if node.op == "call_function" and fixed.issuperset(node.all_input_nodes) and not is_random(node):
+                fixed.add(node)
+        values = evaluate(
+            [n for n in self._calls if n in fixed and not fixed.issuperset(n.users)], leaves.get
+        )
         known: list[Raw] = []
         for node, value in values.items():
-            if not values.keys() >= node.users.keys() and not isinstance(value, (nn.Parameter, nn.Module)):
+            if not isinstance(value, (nn.Parameter, nn.Module)):
                 index = next((i for i, other in enumerate(known) if _close(value, other)), len(known))
                 self._folded[node], known[index:] = index, known[index:] or [value]
 
     def of(self, results: Sequence[fx.Node], call: int, own: set[sympy.Symbol]) -> list[int] | None:
         """The numbers of one call's results. None if they depend on the sizes of another call."""
-        needed = set(results)
-        for node in reversed(self._calls):
-            if node in needed and not (node.target is given or node in self._folded or self._is_size(node)):
-                needed.update(node.all_input_nodes)
-        nodes = [node for node in self._calls if node in needed]
+        nodes = ancestors(results, lambda n: n.target is given or n in self._folded or self._is_size(n))
         if not self._folded and not _only_starts(nodes, results, self._axes.keys() - own):
             return None
         return self._number(nodes, results, call)
@@ -92,8 +87,8 @@ class Numbering:
             elif called(node) in ("zeros", "new_zeros", "zeros_like") and self._has_own_shape(node):
                 key = "zeros", val(node).dtype, *map(self._size, val(node).shape)
             else:
-                key = node.target, repr(fx.map_arg((node.args, node.kwargs), numbers.__getitem__))
-                if _draws(node):
+                key = call_key(node.target, *fx.map_arg((node.args, node.kwargs), numbers.__getitem__))
+                if is_random(node):
                     counts[key] += 1
                     key = key, counts[key] if self._calls.get(node, call) == call else node.name
             numbers[node] = f"%{self._table.setdefault(key, len(self._table))}"
@@ -118,10 +113,6 @@ class Numbering:
             return node.name
         data = value.detach().resolve_conj().reshape(-1).contiguous().view(torch.uint8).numpy()
         return value.dtype, value.shape, hashlib.sha1(data).digest()
-
-
-def _draws(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _close(a: Raw, b: Raw) -> bool:

@@ -13,10 +13,11 @@ from torch import fx
 from ..core.aliases import Raw
 from ..core.errors import Unsupported
 from ..ir import meta, private
-from ..ir.graph import SYMBOLIC, Operator, arguments, called, on_copies, val, written_arguments
+from ..ir.graph import SYMBOLIC, Operator, arguments, called, val, written_arguments
 from ..ir.meta import Origin
 from ..ir.oracle import expression_of, from_data
-from ..ir.traits import is_matrix
+from ..ir.traits import is_matrix, is_random
+from ..ir.values import call_key
 from .aliasing import DROPOUTS, changes_only_metadata, viewed
 from .functionalize import functionalize
 from .sharing import strided
@@ -162,15 +163,10 @@ class Terms:
                 {},
             )
         args, kwargs = _plain(args), dict(zip(kwargs, _plain(tuple(kwargs.values()))))
-        leaves, layout = private.tree_flatten((args, kwargs))
-        key = (
-            target,
-            layout,
-            len(private.tree_leaves(value)),  # as `unbind` gives one tensor for each row
-            *(leaf if isinstance(leaf, (Term, sympy.Basic)) else repr(leaf) for leaf in leaves),
-        )
+        # The number of results counts too, as `unbind` gives one tensor for each row.
+        key = call_key(target, args, kwargs), len(private.tree_leaves(value))
         term = Term(node, target, args, kwargs)
-        if _is_pure(node):
+        if not is_random(node):
             term = self._known.setdefault(key, term)
         for first in itertools.islice(term.values.values(), 1):
             pairs = zip(numbers_in(value), numbers_in(first))
@@ -208,11 +204,3 @@ def _plain(value: Raw) -> Raw:
 
 def _shared(node: fx.Node) -> fx.Node | None:
     return node.args[0] if node.target in DROPOUTS else viewed(node)
-
-
-def _is_pure(node: fx.Node) -> bool:
-    """Whether two such calls give the same."""
-    target = node.args[0] if node.target is on_copies else node.target
-    return torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()) or (
-        called(node) == "scaled_dot_product_attention" and not arguments(node)["dropout_p"]
-    )

@@ -3,79 +3,49 @@
 from __future__ import annotations
 
 import functools
-import math
-import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
 import numpy as np
 import sympy
-import torch
 
 from ..core.aliases import Raw
 from ..core.errors import Unsupported
 from . import private
-from .regions import BINARY, Region
+from .arithmetic import from_the_left, literal, operation_of, translate
+from .regions import Region
 
 Ratio = tuple[sympy.Expr, sympy.Expr]
-
-_ROUNDINGS = ("FloorToInt", "floor", "TruncToInt", "CeilToInt", "ceiling", "RoundToInt")
-
-#: Python's own operations by the name of sympy's class, for numbers that a trace follows.
-_OPERATIONS: dict[str, Callable[..., Raw]] = {
-    **BINARY,
-    "Min": torch.sym_min,
-    "Max": torch.sym_max,
-    "And": operator.and_,
-    "Or": operator.or_,
-    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
-    "Not": torch.sym_not,
-    "Abs": abs,
-    "Identity": operator.pos,
-    "ToFloat": torch.sym_float,
-    "TruncToInt": torch.sym_int,
-    "RoundToInt": round,
-    "OpaqueUnaryFn_sqrt": torch.sym_sqrt,
-    "FloorToInt": math.floor,
-    "floor": math.floor,
-    "CeilToInt": math.ceil,
-    "ceiling": math.ceil,
-}
 
 
 def as_number(expression: sympy.Basic, known: Mapping[sympy.Basic, Raw]) -> Raw:
     """An expression worked out on these values of its symbols, which may be symbolic themselves."""
-    if expression in known:
-        return known[expression]
-    if not expression.free_symbols:
-        return (bool if not isinstance(expression, sympy.Expr) else int if expression.is_integer else float)(
-            expression
-        )
-    if (operation := _OPERATIONS.get(type(expression).__name__)) is None:
-        raise Unsupported(f"the number {expression} cannot be computed in an engine")
-    parts = [as_number(part, known) for part in expression.args]
-    return functools.reduce(operation, parts) if parts[1:] else operation(*parts)
+    return translate(
+        expression,
+        lambda part: known[part] if part in known else literal(part),
+        lambda operation, operands: from_the_left(operation.python, operands),
+    )
 
 
 def ratio(number: sympy.Expr) -> Ratio:
     """A float made from sizes as a numerator and a denominator, before Python has rounded it."""
-    kind, one = type(number).__name__, sympy.Integer(1)
+    kind, one = operation_of(number).name, sympy.Integer(1)
     if number.is_integer:
         return number, one
     if number.is_Number and number.is_finite:
         exact = Fraction(float(number)).limit_denominator(10**6)
         return sympy.Integer(exact.numerator), sympy.Integer(exact.denominator)
-    if kind in ("ToFloat", "Identity"):
+    if kind in ("float", "identity"):
         return ratio(number.args[0])
-    if kind not in ("Add", "Mul", "Min", "Max", "IntTrueDiv", "FloatTrueDiv"):
+    if kind not in ("add", "mul", "min", "max", "div"):
         raise Unsupported(f"the number {number} is no ratio of sizes")
 
     def combine(first: Ratio, second: Ratio) -> Ratio:
         (a, b), (c, d) = first, second
-        if kind in ("Min", "Max") and a == c and a.is_Number and a > 0:
-            return a, (private.Max if kind == "Min" else private.Min)(b, d)
-        if kind in ("Mul", "IntTrueDiv", "FloatTrueDiv"):
-            return (a * c, b * d) if kind == "Mul" else (a * d, b * c)
+        if kind in ("min", "max") and a == c and a.is_Number and a > 0:
+            return a, (private.Max if kind == "min" else private.Min)(b, d)
+        if kind in ("mul", "div"):
+            return (a * c, b * d) if kind == "mul" else (a * d, b * c)
         return (number.func(a, c), b) if b == d else (number.func(a * d, c * b), b * d)
 
     return functools.reduce(combine, map(ratio, number.args))
@@ -83,15 +53,15 @@ def ratio(number: sympy.Expr) -> Ratio:
 
 def rounded(number: sympy.Expr) -> sympy.Expr:
     """A rounded float such as `floor(1.7 * height)` in integers, as if Python's floats were exact."""
-    kind, (top, bottom) = type(number).__name__, ratio(number.args[0])
-    if kind == "RoundToInt":  # a half goes to the even side
+    kind, (top, bottom) = operation_of(number).name, ratio(number.args[0])
+    if kind == "round":  # a half goes to the even side
         odd = private.FloorDiv(top, bottom) - 2 * private.FloorDiv(top, 2 * bottom)
         return private.FloorDiv(2 * top + bottom - 1 + odd, 2 * bottom)
-    return private.FloorDiv(top + (bottom - 1 if "eil" in kind else 0), bottom)
+    return private.FloorDiv(top + (bottom - 1 if kind == "ceil" else 0), bottom)
 
 
 def is_rounded(number: sympy.Basic) -> bool:
-    return type(number).__name__ in _ROUNDINGS
+    return operation_of(number).rounds
 
 
 def integers_in(number: sympy.Expr) -> set[sympy.Expr]:

@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 import torch
-from torch import fx
 
 from ..core.errors import Unsupported
-from .graph import Operator, Size, on_copies
+from .graph import Operator, Size
 
 aten = torch.ops.aten
 
@@ -123,7 +122,3 @@ DEFINITIONS: dict[Operator, Callable[..., torch.Tensor]] = {
     aten.alpha_dropout.default: _dropout(False, True),
     aten.feature_alpha_dropout.default: _dropout(True, True),
 }
-
-
-def is_random(node: fx.Node) -> bool:
-    return (node.args[0] if node.target is on_copies else node.target) in DEFINITIONS

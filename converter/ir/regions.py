@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ import numpy as np
 import sympy
 
 from . import private
+from .arithmetic import NotComputable, from_the_left, literal, translate
 
 Bounds = tuple[float, float]
 Point = dict[sympy.Symbol, int]
@@ -23,52 +23,6 @@ Point = dict[sympy.Symbol, int]
 MAX_POINTS = 1 << 22
 #: Above this, sizes that a condition cannot tell apart are tried once.
 _FEW_POINTS = 1 << 14
-
-
-def _to_int(rounding: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda x: rounding(x).astype(np.int64)
-
-
-#: By the name of sympy's class. With more than two arguments, they are applied from the left.
-BINARY: dict[str, Callable[..., np.ndarray]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Min": np.minimum,
-    "Max": np.maximum,
-    "And": np.logical_and,
-    "Or": np.logical_or,
-    "Equality": operator.eq,
-    "Unequality": operator.ne,
-    "LessThan": operator.le,
-    "StrictLessThan": operator.lt,
-    "GreaterThan": operator.ge,
-    "StrictGreaterThan": operator.gt,
-    "BitwiseFn_bitwise_and": operator.and_,
-    "BitwiseFn_bitwise_or": operator.or_,
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
-    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
-    **dict.fromkeys(
-        ("Pow", "PowByNatural", "FloatPow"), lambda x, n: x ** (n if np.min(n) >= 0 else n * 1.0)
-    ),
-}
-_UNARY: dict[str, Callable[..., np.ndarray]] = {
-    "Not": np.logical_not,
-    "Abs": np.abs,
-    "Identity": np.asarray,
-    "ToFloat": lambda x: x * 1.0,
-    "TruncToFloat": np.trunc,
-    "OpaqueUnaryFn_sqrt": np.sqrt,
-    "OpaqueUnaryFn_log2": np.log2,
-    "TruncToInt": _to_int(np.trunc),
-    "RoundToInt": _to_int(np.rint),
-    **dict.fromkeys(("FloorToInt", "floor"), _to_int(np.floor)),
-    **dict.fromkeys(("CeilToInt", "ceiling"), _to_int(np.ceil)),
-}
-
-
-class _NotComputable(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -196,7 +150,7 @@ def _table(
             for condition in conditions:
                 inside &= _compute(condition, known)
             columns = [np.broadcast_to(_compute(e, known), inside.shape)[inside] for e in expressions]
-    except _NotComputable:
+    except NotComputable:
         return Table(tuple(np.empty(0, bool) for _ in expressions), False)
     if len(columns) == 1 and columns[0].dtype == bool:
         columns = [np.array([value for value in (False, True) if (columns[0] == value).any()], bool)]
@@ -208,7 +162,7 @@ def _axes(
 ) -> tuple[dict[sympy.Symbol, np.ndarray], bool]:
     """The values to try for each symbol, and whether no others would show anything new."""
     if not all(symbol.is_integer for symbol in bounds):
-        raise _NotComputable
+        raise NotComputable
     complete = all(high - low < MAX_POINTS for low, high in bounds.values())
     axes = {symbol: _span(*ends) for symbol, ends in bounds.items()}
     if len(axes) > 1 and math.prod(map(len, axes.values())) > _FEW_POINTS:
@@ -247,18 +201,12 @@ def _of_one_symbol(expression: sympy.Basic) -> Iterator[sympy.Basic]:
 
 def _compute(expression: sympy.Basic, known: dict[sympy.Basic, np.ndarray]) -> np.ndarray:
     """As Python would, at many points. `known` has the symbols' values, and gains those of the parts."""
-    if expression not in known:
-        kind, parts = type(expression).__name__, [_compute(part, known) for part in expression.args]
-        if expression in (sympy.true, sympy.false):
-            known[expression] = np.asarray(bool(expression))
-        elif expression.is_Integer and abs(expression) < 2**63:
-            known[expression] = np.asarray(int(expression))
-        elif expression.is_Number:
-            known[expression] = np.asarray(float(expression))
-        elif kind in BINARY:
-            known[expression] = functools.reduce(BINARY[kind], parts)
-        elif kind in _UNARY:
-            known[expression] = _UNARY[kind](*parts)
-        else:
-            raise _NotComputable
-    return known[expression]
+    return translate(
+        expression, _constant, lambda operation, parts: from_the_left(operation.numpy, parts), known
+    )
+
+
+def _constant(part: sympy.Basic) -> np.ndarray | None:
+    if part.args or (value := literal(part)) is None:
+        return None
+    return np.asarray(value if abs(value) < 2**63 else float(value))

@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from . import private
-from .graph import Size, at_most, attribute, called, on_copies, val
+from .graph import Size, at_most, attribute, bind_schema, called, on_copies, val
 
 
 class Access(Enum):
@@ -244,6 +244,22 @@ def traits(node: fx.Node) -> Traits:
 
 def in_family(node: fx.Node, family: Family) -> bool:
     return bool(traits(node).family & family)
+
+
+def may_draw(op: object) -> bool:
+    """Whether an operator draws random numbers for some arguments. Attention does, for its dropout."""
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def is_random(node: fx.Node) -> bool:
+    """Whether this call draws random numbers. One whose dropout is switched off does not."""
+    op, *args = node.args if node.target is on_copies else (node.target, *node.args)
+    if not may_draw(op):
+        return False
+    given = bind_schema(op, args, node.kwargs)
+    return all(
+        given.get(switch) not in (0, False) for switch in ("dropout_p", "dropout", "train", "training")
+    )
 
 
 def is_pointwise(node: fx.Node) -> bool:

@@ -26,7 +26,8 @@ from ..ir.graph import (
     on_copies,
     val,
 )
-from ..ir.traits import Cost, moves, traits
+from ..ir.traits import Cost, may_draw, moves, traits
+from ..ir.values import evaluate
 
 aten = torch.ops.aten
 
@@ -67,7 +68,7 @@ def foldable(op: fx.node.Target) -> bool:
     return (
         op is not on_copies
         and getattr(op, "namespace", None) in ("aten", "prims")
-        and torch.Tag.nondeterministic_seeded not in op.tags
+        and not may_draw(op)
         and "fake_quantize" not in op.__name__  # it becomes a dequantize layer with the same scale
     )
 
@@ -102,27 +103,13 @@ def _fold_constants(graph: fx.Graph) -> None:
     # From the outputs back: store each constant that the rest reads, unless that would bloat the engine.
     kept: set[fx.Node] = set()
     needed: set[fx.Node] = set()
-    computed: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         if node not in stored:
             kept.add(node)
-        elif node.op != "get_attr":
-            if not kept.isdisjoint(node.users):
-                (needed if _worth_storing(node, stored) else kept).add(node)
-            if node in needed or not computed.isdisjoint(node.users):
-                computed.add(node)
+        elif node.op != "get_attr" and not kept.isdisjoint(node.users):
+            (needed if _worth_storing(node, stored) else kept).add(node)
 
-    values: dict[fx.Node, torch.Tensor] = {}
-    for node in [node for node in graph.nodes if node in computed]:
-        args, kwargs = fx.map_arg(
-            (node.args, node.kwargs), lambda n: values[n] if n in values else attribute(n)
-        )
-        with torch.no_grad():
-            values[node] = node.target(*args, **kwargs)
-        computed.remove(node)
-        for arg in node.all_input_nodes:
-            if arg not in needed and not any(user in computed for user in arg.users):
-                values.pop(arg, None)
+    values = evaluate(needed, lambda node: attribute(node) if node.op == "get_attr" else None)
     for node in [node for node in graph.nodes if node in needed]:
         with graph.inserting_before(node):
             node.replace_all_uses_with(emit_constant(graph, f"folded_{node.name}", values[node].detach()))

@@ -29,8 +29,7 @@ from ..ir import meta, private
 from ..ir.extensions import fp32_sources
 from ..ir.generator import SHARED_SEED
 from ..ir.graph import called, fake_mode, floats, op_name, origin
-from ..ir.random import is_random
-from ..ir.traits import Family, attention_mask, in_family
+from ..ir.traits import Family, attention_mask, in_family, is_random
 from ..passes.evaluate import Run, in_fp32, widen
 from ..passes.named import named_nodes
 from ..passes.precision.assign import NAMES

@@ -12,6 +12,7 @@ from ..core.program import Program, TorchPiece
 from ..ir import generator, private
 from ..ir.graph import bind_schema, written_arguments
 from ..ir.random import DEFINITIONS
+from ..ir.traits import may_draw
 from ..runtime.module import torch_piece
 from ..runtime.module.execution import Executor
 
@@ -20,7 +21,7 @@ from ..runtime.module.execution import Executor
 def same_draws(program: Program) -> Iterator[None]:
     """Around one run of either. The caller's generators are left as they were."""
     ops = [op for step in program.steps if isinstance(step, TorchPiece) for op in torch_piece.operators(step)]
-    if program.takes_seed or has_random_fills(program) or any(map(_is_random, ops)):
+    if program.takes_seed or has_random_fills(program) or any(map(may_draw, ops)):
         with shared_draws():
             yield
     else:
@@ -66,10 +67,6 @@ def _by_position(shape: Sequence[int], normal: bool = False) -> torch.Tensor:
     return generator.draw(torch.tensor(generator.SHARED_SEED), torch.tensor(0), shape, normal)
 
 
-def _is_random(op: Callable[..., object]) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-
-
 def _seed() -> None:
     torch.default_generator.manual_seed(0)
     if torch.cuda.is_initialized():
@@ -91,10 +88,10 @@ class _Reseeding(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(op, private.HigherOrderOperator):  # which runs its bodies outside of this mode
             return op(*(self._around(arg) if callable(arg) else arg for arg in args), **kwargs)
-        if not isinstance(op, private.OpOverload) or not (_is_random(op) or op.namespace != "aten"):
+        if not isinstance(op, private.OpOverload) or not (may_draw(op) or op.namespace != "aten"):
             return op(*args, **kwargs)
         _seed()
-        if not _is_random(op):
+        if not may_draw(op):
             return op(*args, **kwargs)
         if op in DEFINITIONS and kwargs.get("generator") is None:
             result = _defined(op, args, kwargs)

@@ -26,6 +26,7 @@ from ...core.aliases import TrtObject
 from ...core.errors import Unsupported
 from ...core.text import dtype_name
 from ...ir import private
+from ...ir.arithmetic import NotComputable, Operation, translate
 from ...ir.graph import Operator, Size, faking
 from ..lowering import Tensor
 from ..lowering.tensor import Value
@@ -140,20 +141,24 @@ class _Symbols:
         return torch.empty(shape, dtype=tensor.dtype)
 
     def encode(self, size: Size) -> Encoded:
-        return size if isinstance(size, int) else self._encode(size.node.expr)
+        def given(part: sympy.Basic) -> Encoded | None:
+            return int(part) if part.is_Integer else self._places.get(part)
 
-    def _encode(self, expression: sympy.Expr) -> Encoded:
-        kind = type(expression).__name__.replace("CleanDiv", "FloorDiv")
-        if expression.is_Integer or expression in self._places:
-            return self._places.get(expression) or int(expression)
-        parts = [self._encode(part) for part in expression.args]
-        if kind in ("Mod", "PythonMod"):
-            return ["Add", parts[0], ["Mul", -1, parts[1], ["FloorDiv", *parts]]]
-        if kind in ("Pow", "PowByNatural") and isinstance(parts[1], int) and parts[1] > 0:
-            return ["Mul", *[parts[0]] * parts[1]]
-        if kind in (*_OPERATIONS, "Min", "Max"):
-            return [kind, *parts]
-        raise Unsupported("a plugin's sizes must follow from its inputs' by +, -, *, //, %, min and max")
+        try:
+            return size if isinstance(size, int) else translate(size.node.expr, given, _encoded)
+        except NotComputable:
+            raise Unsupported(
+                "a plugin's sizes must follow from its inputs' by +, -, *, //, %, min and max"
+            ) from None
+
+
+def _encoded(operation: Operation, parts: list[Encoded]) -> Encoded | None:
+    if operation.name == "mod":
+        return ["Add", parts[0], ["Mul", -1, parts[1], ["FloorDiv", *parts]]]
+    if operation.name == "pow" and isinstance(parts[1], int) and parts[1] > 0:
+        return ["Mul", *[parts[0]] * parts[1]]
+    kinds = [kind for kind in (*_OPERATIONS, "Min", "Max") if kind.lower() == operation.name]
+    return [kinds[0], *parts] if kinds else None
 
 
 def shape_expr(plugins: TrtObject, size: Encoded, inputs: Sequence[TrtObject]) -> TrtObject:

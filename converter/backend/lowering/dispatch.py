@@ -18,7 +18,7 @@ from ...core.errors import CaptureError, ConversionError, Unsupported
 from ...ir import meta, private
 from ...ir.extensions import fp32_sources
 from ...ir.graph import SYMBOLIC, Operator, attribute, bind_schema, faking, on_copies, op_name, val
-from ...ir.traits import attention_mask
+from ...ir.traits import attention_mask, may_draw
 from . import registry
 from .tensor import Net, Tensor, Value, WrongResult, current, held
 
@@ -46,7 +46,7 @@ def call(function: Callable[..., Value], /, *args: Value, **kwargs: Value) -> Va
     """`function(*args, **kwargs)` as layers, for an operator or any function made of torch operators."""
     if not isinstance(function, (private.OpOverload, private.HigherOrderOperator)):
         return _expand(function, function, args, kwargs, whole_ops=True)
-    if torch.Tag.nondeterministic_seeded in getattr(function, "tags", ()) and not registry.find(function):
+    if may_draw(function) and not registry.find(function):
         raise NoRule(_RANDOM)
     declined: Unsupported = NoRule("no rule")
     rule, ours = registry.find(function), registry.BUILT_IN.get(function)
@@ -214,7 +214,7 @@ def run_node(node: fx.Node, values: Mapping[fx.Node, Value]) -> Value:
     if node.target is operator.getitem:
         return values[node.args[0]][node.args[1]]
     if node.target is on_copies:
-        random = torch.Tag.nondeterministic_seeded in node.args[0].tags
+        random = may_draw(node.args[0])
         if random and registry.find(node.args[0]):
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             return [call(*args, **kwargs)] * 2

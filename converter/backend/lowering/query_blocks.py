@@ -28,8 +28,7 @@ from ...ir.graph import (
     statically_known,
     val,
 )
-from ...ir.random import is_random
-from ...ir.traits import Access, contraction, is_pointwise, is_softmax, traits
+from ...ir.traits import Access, contraction, is_pointwise, is_random, is_softmax, traits
 from .dispatch import run_graph
 from .layers import elementwise, iota, take_clamped
 from .tensor import BYTES, Net, Tensor, Value, current

@@ -25,8 +25,7 @@ from ...ir.graph import (
     statically_known,
     val,
 )
-from ...ir.random import is_random
-from ...ir.traits import Access, is_pointwise, traits
+from ...ir.traits import Access, is_pointwise, is_random, traits
 from .tensor import Tensor, Value
 
 aten = torch.ops.aten

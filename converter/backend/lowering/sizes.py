@@ -14,26 +14,13 @@ import torch
 from ...core.aliases import TrtObject
 from ...core.errors import Unsupported
 from ...ir import private
+from ...ir.arithmetic import Operation, literal, operation_of, translate
 from ...ir.formulas import integers_in, is_rounded, ratio, rounded
 from ...ir.graph import Size, Symbolic, largest, smallest
 from ...ir.oracle import Oracle, expression_of, from_data
 from .layers import elementwise, take, unary
 from .tensor import Net, Scalar, Tensor
 
-_ELEMENTWISE = {
-    "Add": "SUM",
-    "Mul": "PROD",
-    "Min": "MIN",
-    "Max": "MAX",
-    "And": "AND",
-    "Or": "OR",
-    "FloorDiv": "FLOOR_DIV",
-    "CleanDiv": "FLOOR_DIV",
-    "Equality": "EQUAL",
-    "StrictLessThan": "LESS",
-    "StrictGreaterThan": "GREATER",
-}
-_NEGATED = {"Unequality": "EQUAL", "LessThan": "GREATER", "GreaterThan": "LESS"}
 #: The most sizes at which Python's rounding is matched one by one, and the most in one shape tensor.
 _MAX_EXCEPTIONS, _MAX_VECTOR = 8192, 64
 
@@ -142,43 +129,43 @@ class Sizes:
         return made.to(torch.float32) if isinstance(number, torch.SymFloat) else made
 
     def _build(self, expression: sympy.Basic) -> Tensor:
-        if expression not in self._tensors:
-            self._tensors[expression] = self._compute(expression)
-        return self._tensors[expression]
+        return translate(expression, self._given, self._apply, self._tensors)
 
-    def _compute(self, expression: sympy.Basic) -> Tensor:
-        net, kind = self._net, type(expression).__name__
+    def _given(self, expression: sympy.Basic) -> Tensor | None:
+        """The parts that are read from a shape, are constants, or need more than one layer to be exact."""
+        net, name = self._net, operation_of(expression).name
         if expression in self._sources:
             tensor, axis = self._sources[expression]
             return take(net.output(net.layer("shape", tensor), [tensor.ndim]), net.constant(axis), 0)
-        if expression in (sympy.true, sympy.false):
-            return net.constant(bool(expression))
-        if expression.is_number:
-            return net.constant(int(expression) if expression.is_Integer else float(expression))
+        if (value := literal(expression)) is not None:
+            return net.constant(value)
         if is_rounded(expression):
             return self._rounded(expression)
-        if kind == "FloatTrueDiv" and all(_is_short(number) for number in expression.atoms(sympy.Float)):
+        if name == "div" and all(_is_short(number) for number in expression.atoms(sympy.Float)):
             with contextlib.suppress(Unsupported):  # one division rounds only once
                 top, bottom = map(self._build, ratio(expression))
                 return elementwise("DIV", top, bottom, torch.float32)
         if (quotients := _quotients(expression)) != expression:
             return self._build(quotients)
-        parts = [self._build(argument) for argument in expression.args]
-        if kind in _ELEMENTWISE:
-            return functools.reduce(functools.partial(elementwise, _ELEMENTWISE[kind]), parts)
-        if kind in _NEGATED:
-            return unary("NOT", elementwise(_NEGATED[kind], *parts))
-        if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] > 0:
-            return math.prod([parts[0]] * (int(expression.args[1]) - 1), start=parts[0])
-        if kind in ("Pow", "FloatPow", "IntTrueDiv", "FloatTrueDiv"):
-            return elementwise("POW" if "Pow" in kind else "DIV", parts[0], parts[1], torch.float32)
-        if kind.startswith("OpaqueUnaryFn_") and hasattr(net.trt.UnaryOperation, kind[14:].upper()):
-            return unary(kind[14:].upper(), parts[0].to(torch.float32))
-        if kind in ("Not", "Abs"):
-            return unary(kind.upper(), parts[0])
-        if kind in ("ToFloat", "Identity"):
-            return parts[0].to(torch.float32) if kind == "ToFloat" else parts[0]
-        raise Unsupported(f"the size {expression} cannot be computed in an engine")
+        if name == "pow" and expression.args[1].is_Integer and expression.args[1] > 0:
+            base = self._build(expression.args[0])
+            return math.prod([base] * (int(expression.args[1]) - 1), start=base)
+        if name == "pow" and expression.is_integer:  # TensorRT's power is a float's
+            raise Unsupported(f"the size {expression} cannot be computed in an engine")
+        return None
+
+    def _apply(self, operation: Operation, operands: list[Tensor]) -> Tensor | None:
+        if operation.name in ("float", "identity"):
+            return operands[0].to(torch.float32) if operation.name == "float" else operands[0]
+        if (kind := operation.tensorrt) is None:
+            return None
+        if operands[1:]:
+            floats = (torch.float32,) if operation.name in ("pow", "div") else ()
+            made = functools.reduce(lambda a, b: elementwise(kind.lstrip("!"), a, b, *floats), operands)
+            return unary("NOT", made) if kind.startswith("!") else made
+        if not hasattr(self._net.trt.UnaryOperation, kind):
+            return None
+        return unary(kind, operands[0] if kind in ("NOT", "ABS") else operands[0].to(torch.float32))
 
     def _rounded(self, expression: sympy.Basic) -> Tensor:
         """In integers, as float32 gets some sizes wrong. So does Python: `int(49 * (1 / 49))` is 0."""
@@ -218,7 +205,7 @@ class Sizes:
 def _quotients(expression: sympy.Basic) -> sympy.Basic:
     """Without remainders. Terms then cancel, as in `n + -n % 8`, which the builder would bound loosely."""
     return expression.replace(
-        lambda e: type(e).__name__ in ("Mod", "PythonMod"),
+        lambda e: operation_of(e).name == "mod",
         lambda e: e.args[0] - private.FloorDiv(*e.args) * e.args[1],
     )
 

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...core.aliases import Raw
 from ...ir import private
+from ...ir.arithmetic import operation_of
 from ...ir.extensions import PADDED_FORMS
 from ...ir.graph import SYMBOLIC, arguments, attribute, called, val
 
@@ -116,7 +117,7 @@ def rows_read(node: fx.Node) -> int | None:
         if not isinstance(val(number), SYMBOLIC):
             return False
         rest = val(number).node.expr.replace(
-            lambda e: type(e).__name__ == "Min" and any(a.is_Integer and a <= limit for a in e.args),
+            lambda e: operation_of(e).name == "min" and any(a.is_Integer and a <= limit for a in e.args),
             lambda e: e.func(*(a for a in e.args if a not in own)),
         )
         return own.isdisjoint(rest.free_symbols) or all(

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
-import operator
 from collections.abc import Callable, Sequence
 
 import sympy
@@ -14,6 +12,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...core.aliases import Raw
+from ...ir.arithmetic import operation_of
 from ...ir.formulas import as_number, integers_in, is_rounded, rounded
 from ...ir.graph import SYMBOLIC, Size, at_most, origin, smallest, statically_known, upper_bound, val
 from ...ir.numbers import emit_number
@@ -24,18 +23,6 @@ from .recorder import Recorder
 #: The least and the most that a number can be, in terms of the inputs' shapes. None where it has no bound.
 Span = tuple[Size | None, Size | None]
 
-_RISING: dict[str, Callable[[Size], Size]] = {
-    "Identity": lambda x: x,
-    "ToFloat": torch.sym_float,
-    "TruncToInt": math.trunc,
-    "RoundToInt": round,
-    **dict.fromkeys(("FloorToInt", "floor"), math.floor),
-    **dict.fromkeys(("CeilToInt", "ceiling"), math.ceil),
-}
-_QUOTIENTS = {
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
-}
 #: PyTorch's own bound for a size of which it knows nothing is near the largest int64.
 _HUGE = 2**31
 _MAX_TABLE = 2**20
@@ -174,7 +161,7 @@ class Lengths:
     def _rounded(self, part: sympy.Basic) -> Tensor:
         """Such as `int(0.3 * n)`, which float32 would get wrong for some `n`."""
         floats = (float(number).as_integer_ratio()[1] for number in part.atoms(sympy.Float))
-        divides = any("TrueDiv" in type(term).__name__ for term in sympy.preorder_traversal(part))
+        divides = any(operation_of(term).name == "div" for term in sympy.preorder_traversal(part))
         if not divides and max(floats, default=1) <= 2**16:  # Python's own arithmetic is exact
             return self._tensor(rounded(part))
         key, *others = integers_in(part.args[0])
@@ -206,37 +193,40 @@ class Lengths:
         return found
 
     def _computed_span(self, part: sympy.Basic) -> Span:
-        kind = type(part).__name__
+        operation = operation_of(part)
+        kind, function = operation.name, operation.python
         if part.is_Symbol:
             known = self._env.var_to_range[part]
             low, high = (
                 int(n) if n.is_Integer and abs(n) < _HUGE else None for n in (known.lower, known.upper)
             )
             return (0 if low is None and part in self._values and part not in self._items else low), high
-        if kind == "Mul" and (factor := part.as_coeff_Mul()[0]) != 1:
+        if kind == "mul" and (factor := part.as_coeff_Mul()[0]) != 1:
             ends = [
                 None if n is None else n * self._evaluate(factor) for n in self._span(part.as_coeff_Mul()[1])
             ]
             return (ends[0], ends[1]) if factor > 0 else (ends[1], ends[0])
         lows, highs = zip(*map(self._span, part.args))
         natural = all(low is not None and statically_known(low >= 0) for low in lows)
-        if kind == "Add" or (kind == "Mul" and natural):
-            combine = operator.add if kind == "Add" else operator.mul
-            return _all_of(combine, lows), _all_of(combine, highs)
-        if kind == "Min":
+        if function is None:
+            return None, None
+        if kind == "add" or (kind == "mul" and natural):
+            return _all_of(function, lows), _all_of(function, highs)
+        if kind == "min":
             return _all_of(least, lows), _tightest(least, highs)
-        if kind == "Max":
+        if kind == "max":
             return _tightest(most, lows), _all_of(most, highs)
-        if kind in _RISING:
-            return _rising(_RISING[kind], lows[0], highs[0])
-        if kind in _QUOTIENTS and not self._varies(part.args[1]) and statically_known(lows[1] > 0):
-            return _rising(lambda n: _QUOTIENTS[kind](n, lows[1]), lows[0], highs[0])
-        if kind in ("FloorDiv", "CleanDiv") and natural:
+        if operation.rounds or kind in ("identity", "float"):
+            return _rising(function, lows[0], highs[0])
+        divides = (
+            kind in ("floordiv", "div") and not self._varies(part.args[1]) and statically_known(lows[1] > 0)
+        )
+        if divides or (kind == "pow" and natural and part.args[1].is_Integer):
+            return _rising(lambda n: function(n, lows[1]), lows[0], highs[0])
+        if kind == "floordiv" and natural:
             return 0, highs[0]
-        if kind in ("Mod", "PythonMod") and highs[1] is not None and lows[1] is not None:
+        if kind == "mod" and highs[1] is not None and lows[1] is not None:
             return (0, highs[1] - 1) if statically_known(lows[1] >= 0) else (None, None)
-        if kind in ("Pow", "PowByNatural") and natural and part.args[1].is_Integer:
-            return _rising(lambda n: n ** lows[1], lows[0], highs[0])
         return None, None
 
 

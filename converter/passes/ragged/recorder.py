@@ -10,12 +10,14 @@ import sympy
 import torch
 from torch import fx
 
-from ...capture.expressions import as_python
 from ...capture.subgraphs import splice, trace_function
 from ...core.aliases import Raw
 from ...core.sizes import evaluate
 from ...ir import meta, private
+from ...ir.expressions import as_python
 from ...ir.graph import SYMBOLIC, emit, emit_constant, fake_mode, faking, val
+from ...ir.traits import may_draw
+from ...ir.values import call_key
 from .padded import require
 
 aten = torch.ops.aten
@@ -38,7 +40,7 @@ class Recorder(private.TorchDispatchMode):
         }
         self._values: dict[fx.Node, Raw] = {}
         self._nodes: dict[object, fx.Node] = {}
-        self._calls: dict[str, fx.Node] = {}
+        self._calls: dict[object, fx.Node] = {}
 
     @contextlib.contextmanager
     def before(self, node: fx.Node) -> Iterator[None]:
@@ -125,8 +127,8 @@ class Recorder(private.TorchDispatchMode):
             return op(*args, **kwargs)
         with self.paused():
             args, kwargs = self.node(args), {name: self.node(value) for name, value in kwargs.items()}
-            key = repr((op, args, kwargs))
-            if key not in self._calls or torch.Tag.nondeterministic_seeded in op.tags:
+            key = call_key(op, args, kwargs)
+            if key not in self._calls or may_draw(op):
                 self._calls[key] = emit(self.graph, self.like, op, *args, **kwargs)
             made = self.value(self._calls[key])
         return tuple(made) if len(private.schema(op).returns) > 1 else made

@@ -15,7 +15,7 @@ from torch.fx.node import Argument
 
 from ...ir.axes import permutation, pooled_axes
 from ...ir.graph import Size, arguments, called, floats, largest, statically_known, val
-from ...ir.traits import Access, is_pointwise, traits
+from ...ir.traits import Access, is_pointwise, may_draw, traits
 from .spans import Blocks, CausalQueries, Convolution, Crop, Padding, Resampling, Roll, Span, Spread, Window
 from .symbols import every_value, quotient, same
 
@@ -53,7 +53,7 @@ _RULES: dict[Access, _Rule] = {}
 def dependencies(node: fx.Node) -> dict[int, Dependency]:
     """By axis of the node's result, how to compute a part of it."""
     rule = _RULES.get(traits(node).access)
-    if rule is None or (torch.Tag.nondeterministic_seeded in node.target.tags and is_pointwise(node)):
+    if rule is None or (may_draw(node.target) and is_pointwise(node)):
         return {}
     if not isinstance(val(node), torch.Tensor) or not largest(val(node).numel()):
         return {}

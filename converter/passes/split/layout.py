@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
-import torch
 from torch import fx
 
 from ...ir.graph import SYMBOLIC, Size, called, copy_module, fake_mode, is_constant, largest, val
-from ...ir.traits import Access, traits
+from ...ir.traits import Access, may_draw, traits
 from . import costs
 from .axes import SUMMED, Dependency, along_keys, dependencies, reduced
 from .emitter import Emitter
@@ -84,7 +83,7 @@ class Layout:
         self.fixed: set[fx.Node] = set()
         for node in graph.nodes:
             if node.op not in ("placeholder", "output") and self.fixed.issuperset(node.all_input_nodes):
-                drawn = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+                drawn = may_draw(node.target)
                 self.fixed |= set() if drawn or (on_host and self.is_output(node)) else {node}
         self.small = min(largest_bytes / 256, 2**20 if on_host else math.inf)
         self.steps = self._order(prepare, on_host)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch import Tag, fx
+from torch import fx
 
 from ...ir.graph import prune
-from ...ir.traits import flops
+from ...ir.traits import flops, may_draw
 from . import costs
 from .axes import SUMMED, dependencies
 
@@ -35,7 +35,7 @@ def recompute(graph: fx.Graph, pays: Callable[[int, int], bool]) -> bool:
                 chain.add(node)
                 pending += node.all_input_nodes
         later = sorted({user for node in chain for user in node.users if user > statistic})
-        drawn = any(Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in chain)
+        drawn = any(may_draw(node.target) for node in chain)
         if not later or pending or drawn or not all(map(dependencies, chain)):
             continue
         if pays(sum(map(flops, chain)), costs.tensor_bytes(x)):

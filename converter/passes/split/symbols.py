@@ -11,10 +11,10 @@ import sympy
 import torch
 from torch import fx
 
-from ...capture.expressions import as_python
 from ...core.errors import FormatError
 from ...core.sizes import parse
 from ...ir import meta, private
+from ...ir.expressions import as_python
 from ...ir.graph import SYMBOLIC, Size, statically_known, val
 from ...ir.meta import Origin
 
