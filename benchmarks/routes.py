@@ -18,8 +18,9 @@ from converter.backend.builder import Builder
 from converter.backend.engine import with_kernels
 from converter.core import _trt
 from converter.core.options import Options
+from converter.core.ports import Binding
 from converter.core.profile import Profile, Shapes
-from converter.core.program import Binding, Engine
+from converter.core.program import Engine
 
 Inputs = tuple[torch.Tensor, ...]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .core import old_names
+from .core import pickles
 
 if TYPE_CHECKING:  # for editors and type checkers, which do not follow __getattr__
     from .api.benchmarking import benchmark as benchmark
@@ -80,7 +80,7 @@ _HOMES = {
 }
 
 __all__ = sorted(_HOMES)
-old_names.install()
+pickles.install()
 
 
 def __getattr__(name: str) -> Any:

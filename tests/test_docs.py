@@ -27,16 +27,20 @@ def examples(page):
     return [code for excused, code in BLOCK.findall(page.read_text()) if not excused]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p) and p != RECIPES], ids=lambda p: p.name)
-def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run(blocks, name):
     registry.load_plugins()
     rules, namespace = dict(registry.RULES), {"__name__": "example"}
     try:
-        for code in examples(page):
-            exec(compile(code, page.name, "exec"), namespace)
+        for code in blocks:
+            exec(compile(code, name, "exec"), namespace)
     finally:
         registry.RULES.update(rules)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p) and p != RECIPES], ids=lambda p: p.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(examples(page), page.name)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

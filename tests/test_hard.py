@@ -2,9 +2,9 @@
 
 import pytest
 
-from converter import load, to_trt
-from converter.serving import export_triton
+from converter import to_trt
 from tests.cases.hard import CASES
+from tests.serving.in_process import assert_served
 from tests.support import assert_matches, input_shape, skipping_what_torch_cannot_trace
 
 KINDS = (
@@ -36,12 +36,9 @@ def test_hard_case(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", CASES)
-def test_it_verifies_and_is_saved_and_served(name, precision, tmp_path):
+def test_it_verifies_and_is_saved_and_served(name, precision, tmp_path, fake_gpu):
     case = CASES[name]()
     with skipping_what_torch_cannot_trace(case.model, *case.inputs):
         m = to_trt(case.model, input_shape(case), precision=precision, **case.options)
     assert len(m.engines) == 1 and not m.report.fallbacks and not m.report.verification.unchecked
-    m.save(tmp_path / "saved")
-    assert load(tmp_path / "saved").report == m.report
-    export_triton(tmp_path / "saved", tmp_path / "models", name="model")
-    assert (tmp_path / "models" / "model" / "config.pbtxt").exists()
+    assert_served(m, tmp_path, fake_gpu, case.model, input_shape(case))

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from converter import Input, load, to_trt
-from converter.serving import export_triton
+from converter import Input, to_trt
 from tests.cases.case import Net
+from tests.serving.in_process import assert_served
 
 pytestmark = pytest.mark.slow
 
@@ -51,12 +51,9 @@ def flux():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("make", [whisper, flux])
-def test_it_converts_whole_and_is_saved_and_served(make, precision, tmp_path):
+def test_it_converts_whole_and_is_saved_and_served(make, precision, tmp_path, fake_gpu):
     torch.manual_seed(0)
     model, shapes = make()
     m = to_trt(model.eval(), shapes, precision=precision)
     assert len(m.engines) == 1 and not m.report.fallbacks and not m.report.verification.unchecked
-    m.save(tmp_path / "saved")
-    assert load(tmp_path / "saved").report == m.report
-    export_triton(tmp_path / "saved", tmp_path / "models", name="model")
-    assert (tmp_path / "models" / "model" / "config.pbtxt").exists()
+    assert_served(m, tmp_path, fake_gpu, model, shapes)

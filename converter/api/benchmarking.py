@@ -104,7 +104,7 @@ def benchmark(
     if reason := next(filter(None, map(cuda_torch.why_unusable, converted.engines)), None):
         return Benchmark(report, weights, note=f"Latency and throughput need a GPU. {reason}")
 
-    examples, ends = inputs.examples(inputs.sizes("opt")), converted._executor.program.arguments
+    examples, ends = inputs.examples(inputs.sizes("opt")), converted._loaded.method.arguments
     tensors = {b.name: cuda_torch.to_device(examples[b.name].to(getattr(torch, b.dtype))) for b in ends}
     rows = next((len(tensor) for tensor in tensors.values() if tensor.ndim), 1)
     # TensorRT allocates weights and activations itself, where PyTorch's counters do not see them.

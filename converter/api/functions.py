@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 
 from torch import nn
 
-from .. import simulator
 from ..backend import kernels
 from ..backend.support import Support
 from ..capture.adapter import Adapter, as_module
@@ -19,7 +17,6 @@ from ..capture.profiles import Profiles
 from ..capture.torchscript import as_python
 from ..core.aliases import Raw
 from ..core.errors import InputError
-from ..core.program import Engine, Program
 from ..core.report import Verification
 from ..core.spec import Generation, Input
 from ..ir.graph import without_autocast
@@ -27,17 +24,15 @@ from ..passes.precision.images import Images
 from ..runtime.module import attributes
 from ..runtime.module.calls import initial_state
 from ..runtime.module.language_model import LanguageModel
+from ..runtime.module.opening import read_program, stand_in
 from ..runtime.module.trt_module import TRTMethod, TRTModule
 from ..runtime.pool import MAX_CONTEXTS
-from ..runtime.saved import manifest, store
+from ..runtime.saved import store
 from ..runtime.saved.cache import Cache
-from ..runtime.saved.manifest import Manifest
 from ..verification.comparison import Comparison
 from . import pipeline
 from .options import parse_options
 
-#: Among the attributes of a converted method.
-_METHOD = "__self__"
 _MODEL = ("model", "input_shape", "profiles")
 
 
@@ -106,16 +101,14 @@ def to_trt(
         cache: a folder that keeps built engines, so that the same network is built once (docs/files.md).
     """
     options = parse_options({name: given for name, given in locals().items() if name not in _MODEL})
-    model, parts, input_shape = as_module(model), {}, _shapes(model, input_shape, profiles)
-    if isinstance(input_shape, Generation):
-        program, parts = _generation().convert(model, input_shape, options)
-    else:
-        program = _route(model).convert(model, input_shape, options)
+    model, input_shape = as_module(model), _shapes(model, input_shape, profiles)
+    route = _generation() if isinstance(input_shape, Generation) else _route(model)
+    program = route.convert(model, input_shape, options)
     if not isinstance(model, nn.Module):
-        return TRTModule(program)
+        return stand_in(program, {})
     owner = model.owner if isinstance(model, Adapter) else model
-    found: dict[str, Raw] = attributes.describe(owner) | ({_METHOD: {}} if owner is not model else {})
-    return _module(dataclasses.replace(program, attributes=found), parts, attributes.outline(owner))
+    program = program.with_metadata(attributes=attributes.describe(owner), bound_method=owner is not model)
+    return stand_in(program, attributes.outline(owner))
 
 
 @without_autocast()
@@ -127,8 +120,13 @@ def check(model: nn.Module | str | os.PathLike[str], input_shape: Raw = None, **
 
 
 @without_autocast()
-def compare(model: nn.Module, input_shape: Raw, **options: Raw) -> Comparison:
+def compare(model: nn.Module, input_shape: Raw = None, **options: Raw) -> Comparison:
     """Each module's error under these options of `to_trt`, and where it first grows. Nothing is built."""
+    input_shape = _shapes(model, input_shape, options.pop("profiles", None))
+    if isinstance(input_shape, Generation) or _route(model) is not pipeline:
+        raise InputError(
+            "compare takes a PyTorch model and its input_shape, not a Generation or an ONNX file."
+        )
     return pipeline.compare(as_module(model), input_shape, parse_options(options))
 
 
@@ -141,11 +139,11 @@ def verify(m: TRTModule, model: nn.Module | str | os.PathLike[str], input_shape:
     if not isinstance(m, TRTModule):
         raise InputError(f"verify takes the result of to_trt or load first, not a {type(m).__name__}.")
     if _route(model) is not pipeline:
-        return _route(model).verify(m._executor.program, model, input_shape, m.report.precision)
+        return _route(model).verify(m._loaded.program, model, input_shape, m.report.precision)
     model = as_python(model)
-    program, inputs = m._executor.program, read_inputs(model, input_shape)
-    inputs = inputs.named_as(program.calling)
-    inputs.state = dict(program.state)
+    program, inputs = m._loaded.program, read_inputs(model, input_shape)
+    inputs = inputs.named_as(program.main.calling)
+    inputs.state = dict(program.main.remembered)
     inputs.tensors |= {name: Input(example=t, dtype=t.dtype) for name, t in initial_state(program).items()}
     return pipeline.verify(program, private_copy(model), inputs, m.report)
 
@@ -179,34 +177,12 @@ def _generation() -> ModuleType:
     return generation
 
 
-def _module(program: Program, parts: Mapping[str, Program], layers: Mapping[str, Raw], **options: Raw) -> Raw:
-    module = LanguageModel(program, parts, **options) if program.generation else TRTModule(program, **options)
-    module._attributes.update(layers)
-    return TRTMethod(module) if _METHOD in program.attributes else module
-
-
 def load(
     folder: str | os.PathLike[str], *, cuda_graphs: bool = False, max_contexts: int = MAX_CONTEXTS
 ) -> TRTModule:
     """Open a folder written by `save`. See docs/runtime.md for the options."""
     with store.opened(folder) as saved:
-        program = _read(saved)
-    parts = {
-        name: _read(Manifest(files[manifest.NAME], f"the {name} in {folder}", files.__getitem__))
-        for name, files in program.parts.items()
-    }
-    program = dataclasses.replace(program, parts={})
-    return _module(program, parts, {}, cuda_graphs=cuda_graphs, max_contexts=max_contexts)
-
-
-def _read(saved: Manifest) -> Program:
-    program, networks = saved.program(), iter(saved.simulation() or ())
+        program = read_program(saved)
     kernels.register(program.engines)
     store.check_version(program)
-    steps = tuple(
-        dataclasses.replace(step, network=simulator.loads(data))
-        if isinstance(step, Engine) and (data := next(networks, None))
-        else step
-        for step in program.steps
-    )
-    return dataclasses.replace(program, steps=steps)
+    return stand_in(program, {}, cuda_graphs=cuda_graphs, max_contexts=max_contexts)

@@ -31,12 +31,11 @@ from ..core import gpu, progress
 from ..core.aliases import Raw
 from ..core.errors import BuildError, CaptureError, InputError, VerificationError, warn
 from ..core.options import Options
-from ..core.program import Binding, Program
+from ..core.ports import Binding, Port, Role
+from ..core.program import Method, Program
 from ..core.report import Report, Verification
-from ..ir import structure
 from ..ir.graph import val
 from ..ir.patches import without_garbage_collection
-from ..ir.signature import Role
 from ..passes import experts, precision, rows, swappable
 from ..passes.named import named_modules
 from ..passes.order import run_passes
@@ -44,7 +43,7 @@ from ..passes.precision import summary
 from ..passes.precision.ops import is_quantized
 from ..runtime import cuda_torch
 from ..runtime.checks import describe
-from ..runtime.module.execution import Executor
+from ..runtime.module.loaded import LoadedProgram
 from ..runtime.module.weights import fingerprint, with_weights
 from ..verification.comparison import Comparison
 from ..verification.conversion import check_range, verify_conversion, verify_distance
@@ -93,16 +92,16 @@ def _build_and_verify(
         built, tiles = _build(with_weights_as_inputs, options, like)
     if like is None:
         warn_if_costly(built)
-    program = _add_swappable(_assemble(captured, built, options), captured, outside)
+    program = _assemble(captured, built, options, outside)
 
     checked = None
     if options.verify and tiles and like is None:
         checked = _verify_smaller(model, input_shape, options, tiles)
     if options.verify and checked is None:
         check_allocatable(captured.traced, True)
-        with _beside(program, captured.model, captured.inputs) as (executor, original):
-            checked = verify_conversion(executor, original, captured, options)
-        if program.swappable and not is_quantized(captured.graph):
+        with _beside(program, captured.model, captured.inputs) as (loaded, original):
+            checked = verify_conversion(loaded, original, captured, options)
+        if program.main.swappable and not is_quantized(captured.graph):
             _verify_swapped(program, captured, options)
     for engine in program.engines:  # last, so that verification reads the weights that are in memory anyway
         assert engine.network is not None
@@ -121,7 +120,7 @@ def _build_and_verify(
         fallbacks=built.fallbacks,
         **summary.summarize(captured.graph, options.tf32),
     )
-    return dataclasses.replace(program, report=report.to_dict())
+    return program.with_metadata(report=report.to_dict())
 
 
 def _capture(model: nn.Module, input_shape: Raw, options: Options) -> Capture:
@@ -156,7 +155,7 @@ def _verify_smaller(
         program = convert(model, smaller[0], options, tiles)
     except (CaptureError, InputError):
         return None
-    checked = Report.from_dict(program.report).verification
+    checked = Report.from_dict(program.metadata.report).verification
     assert checked is not None
     plans = {engine.plan for engine in program.engines}
     same = sum(swept.engine.plan in plans for swept in tiles.sweeps)
@@ -164,57 +163,48 @@ def _verify_smaller(
     return dataclasses.replace(checked, notes=(note, *checked.notes))
 
 
-def _assemble(captured: Capture, built: Built, options: Options) -> Program:
-    signature, inputs, calling = captured.signature, captured.inputs.bindings(), captured.inputs.calling
-    results = val(captured.graph.graph.output_node().args[0])
-    outputs = []
-    for port, end in zip(signature.outputs, bindings(signature.output_names, results, captured.guards)):
-        if port.role not in (Role.LENGTH, Role.CHECK):
-            padded = {length.axis for length in port.lengths}
-            shape = tuple("?" if axis in padded else size for axis, size in enumerate(end.shape))
-            outputs.append(dataclasses.replace(end, shape=shape))
-    return Program(
-        inputs,
-        tuple(outputs),
+def _assemble(captured: Capture, built: Built, options: Options, outside: swappable.Outside) -> Program:
+    inputs, initial = captured.inputs.bindings(), initial_bytes(captured.inputs)
+    method = Method(
+        (
+            *(Port.of(each, Role.STATE if each.name in initial else Role.ARGUMENT) for each in inputs),
+            *outside.ports(),
+            *_output_ports(captured, options),
+        ),
         built.steps if built.gpu else share_weight_budget(built.steps, options.weight_budget),
         built.axes,
-        guards=captured.guards.settle(),
-        writes=signature.writes,
-        lengths=signature.lengths,
-        further_lengths=signature.further_lengths,
-        checks=signature.checks,
-        float64_outputs=tuple(
-            end.name for end in outputs if end.dtype == "float64" and options.fallback is None
-        ),
-        calling=dataclasses.asdict(calling),
+        captured.guards.settle(),
+        dataclasses.asdict(captured.inputs.calling),
         independent=(str(inputs[0].shape[0]),) if rows.independent(captured.traced) else (),
-        assignments=bool(calling.assigns),
-        generators=any(map(structure.has_generator, (*calling.arguments.values(), calling.result))),
-        state={name: tree for name, tree in captured.inputs.state.items() if tree},
-        initial=initial_bytes(captured.inputs),
+        remembered={name: tree for name, tree in captured.inputs.state.items() if tree},
     )
-
-
-def _add_swappable(program: Program, captured: Capture, outside: swappable.Outside) -> Program:
     if not outside.tensors:
-        return program
+        return Program.of(method, initial)
     built_in = {
         name: "" if name in captured.inputs.state else fingerprint(tensor)
         for name, tensor in swappable.named_weights(captured.model).items()
         if name not in outside.inputs
     }
-    weights = safetensors.torch.save(outside.tensors)
-    return dataclasses.replace(program, weights=weights, swappable=dict(outside.inputs), built_in=built_in)
+    program = Program.of(method, initial, safetensors.torch.save(outside.tensors))
+    return program.with_metadata(built_in=built_in)
+
+
+def _output_ports(captured: Capture, options: Options) -> Iterator[Port]:
+    """The signature's, with the dtypes and shapes of the graph's results."""
+    signature, results = captured.signature, val(captured.graph.graph.output_node().args[0])
+    for port, end in zip(signature.outputs, bindings(signature.output_names, results, captured.guards)):
+        padded = {length.axis for length in port.lengths}
+        shape = tuple("?" if axis in padded else size for axis, size in enumerate(end.shape))
+        widened = end.dtype == "float64" and options.fallback is None
+        yield dataclasses.replace(port, dtype=end.dtype, shape=shape, widened=widened)
 
 
 def _verify_swapped(program: Program, captured: Capture, options: Options) -> None:
-    model, weights = with_other_weights(captured.model, program.swappable)
+    model, weights = with_other_weights(captured.model, program.main.swappable)
     format = summary.float_format(captured.graph, options.tf32)
-    with _beside(with_weights(program, weights), model, captured.inputs) as (executor, original):
+    with _beside(with_weights(program, weights), model, captured.inputs) as (loaded, original):
         try:
-            verification.verify(
-                executor, original, captured.inputs, format, None, options.fp32_accumulation, 1
-            )
+            verification.verify(loaded, original, captured.inputs, format, None, options.fp32_accumulation, 1)
         except VerificationError as error:
             raise VerificationError(
                 f"{error}\nThat is with other values for the swappable weights."
@@ -253,48 +243,50 @@ def compare(model: nn.Module, input_shape: Raw, options: Options) -> Comparison:
 
 
 def verify(program: Program, model: nn.Module, inputs: Inputs, report: Report) -> Verification:
-    for binding in program.inputs:
+    for binding in program.main.inputs:
         spec = inputs.tensors[binding.name]
         if spec.example is None and spec.dtype.is_floating_point:  # a bare shape follows io_dtype=
             spec.dtype = getattr(torch, binding.dtype)
-    with _beside(program, model, inputs) as (executor, original):
+    with _beside(program, model, inputs) as (loaded, original):
         if report.quantized:
             limit = report.verification.max_error if report.verification else None
-            return verify_distance(executor, original, inputs, limit)
+            return verify_distance(loaded, original, inputs, limit)
         format = report.float_format or report.precision
-        return verification.verify(executor, original, inputs, format, None, report.fp32_accumulation)
+        return verification.verify(loaded, original, inputs, format, None, report.fp32_accumulation)
 
 
 @contextlib.contextmanager
-def _beside(program: Program, model: nn.Module, inputs: Inputs) -> Iterator[tuple[Executor, Eager]]:
+def _beside(program: Program, model: nn.Module, inputs: Inputs) -> Iterator[tuple[LoadedProgram, Eager]]:
     """The program and the model, ready to run on one device."""
-    executor = Comparable(program)
-    device = cuda_torch.device_of({}) if executor.on_gpu() and not program.on_host else None
+    loaded = Comparable(program)
+    device = cuda_torch.device_of({}) if loaded.on_gpu() and not program.main.on_host else None
     try:
-        yield executor, Eager(model, inputs, program, device)
+        yield loaded, Eager(model, inputs, program.main, device)
     finally:
-        executor.close()
+        loaded.close()
 
 
 def summarize(program: Program, model: str, precision: str, started: float) -> Report:
     def described(ends: tuple[Binding, ...]) -> tuple[str, ...]:
-        return tuple(f"{end.name}: {end.dtype} {describe(program, end)}" for end in ends)
+        return tuple(f"{end.name}: {end.dtype} {describe(method, end)}" for end in ends)
 
-    engines = program.engines
+    method, engines = program.main, program.engines
     builders = {gpu.describe_builder(engine.backend, engine.version, engine.targets) for engine in engines}
     return Report(
         model,
         precision,
         ", ".join(builders) or "nothing",
-        described(program.arguments),
-        described(program.results),
+        described(method.arguments),
+        described(method.results),
         layers=sum(engine.layers for engine in engines),
-        activation_bytes=(max if program.on_host else sum)(engine.activation_bytes for engine in engines),
+        activation_bytes=(max if program.main.on_host else sum)(
+            engine.activation_bytes for engine in engines
+        ),
         weight_bytes=sum(engine.weight_bytes for engine in engines),
         seconds=time.perf_counter() - started,
         draws=has_random_fills(program),
-        seeded=program.takes_seed,
-        guards=tuple(guard.condition for guard in program.guards),
+        seeded=method.takes_seed,
+        guards=tuple(guard.condition for guard in method.guards),
         kernels=tuple(
             dataclasses.replace(kernel, engine=index)
             for index, engine in enumerate(engines)

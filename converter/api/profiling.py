@@ -14,11 +14,12 @@ from ..capture.input_shape import read_inputs
 from ..core.aliases import Raw
 from ..core.errors import CheckError, InputError
 from ..core.kernels import Kernel, KernelProfile
-from ..core.program import Binding, Engine, Program
+from ..core.ports import Binding
+from ..core.program import Engine, Program
 from ..core.report import Report
 from ..core.sizes import evaluate
 from ..runtime import cuda_torch, session
-from ..runtime.module.execution import Executor
+from ..runtime.module.loaded import LoadedProgram
 from .functions import to_trt
 
 #: The first calls compile and load kernels, and are not counted.
@@ -30,8 +31,8 @@ _Times = dict[tuple[int, str], float]
 
 def profile_conversion(model: Raw, input_shape: Raw, **options: Raw) -> KernelProfile:
     """Convert `model` with the options of `to_trt`, and profile it on its examples."""
-    program = to_trt(model, input_shape, **options)._executor.program
-    if program.generation or not isinstance(model, nn.Module):
+    program = to_trt(model, input_shape, **options)._loaded.program
+    if program.metadata.generation or not isinstance(model, nn.Module):
         return profile(program)
     inputs = read_inputs(model, input_shape)
     return profile(program, inputs.examples(inputs.sizes("opt")))
@@ -39,14 +40,14 @@ def profile_conversion(model: Raw, input_shape: Raw, **options: Raw) -> KernelPr
 
 def profile(program: Program, examples: Mapping[str, torch.Tensor] | None = None) -> KernelProfile:
     """Inputs that `examples` lacks are made up, at the usual shapes."""
-    report = Report.from_dict(program.report)
+    report = Report.from_dict(program.metadata.report)
     listed = KernelProfile(report.title, report.kernels)
     if reason := next(filter(None, map(cuda_torch.why_unusable, program.engines)), None):
         if not report.kernels:
             raise InputError(f"This model was saved without its list of kernels. Convert it again. {reason}")
         return dataclasses.replace(listed, note=f"Times need a GPU. {reason}")
-    sizes = {name: span.opt for name, span in program.axes.items()}
-    inputs = {b.name: _input(b, sizes, (examples or {}).get(b.name)) for b in program.inputs}
+    sizes = {name: span.opt for name, span in program.main.axes.items()}
+    inputs = {b.name: _input(b, sizes, (examples or {}).get(b.name)) for b in program.main.inputs}
     try:
         times = _measure(program, inputs)
     except CheckError as error:
@@ -71,14 +72,14 @@ def _measure(program: Program, inputs: Mapping[str, torch.Tensor]) -> _Times:
     def note(engine: Engine, kernel: str, ms: float) -> None:
         calls[-1][numbers[id(engine)], kernel] += ms
 
-    executor, token = Executor(program), session.TIMING.set(note)
+    loaded, token = LoadedProgram(program), session.TIMING.set(note)
     try:
         for _ in range(_WARMUP + _RUNS):
             calls.append(collections.defaultdict(float))
-            executor.compute({name: tensor.clone() for name, tensor in inputs.items()})
+            loaded.compute({name: tensor.clone() for name, tensor in inputs.items()})
     finally:
         session.TIMING.reset(token)
-        executor.close()
+        loaded.close()
     keys = dict.fromkeys(key for call in calls for key in call)
     return {key: statistics.median(call[key] for call in calls[_WARMUP:]) for key in keys}
 

@@ -12,8 +12,9 @@ from ..core import _trt, gpu, install, progress, spill
 from ..core.aliases import TrtObject
 from ..core.errors import BuildError, DeviceError, InputError
 from ..core.options import Options
+from ..core.ports import Binding
 from ..core.profile import Profile
-from ..core.program import Binding, Engine
+from ..core.program import Engine
 from ..ir.meta import Origin
 from .listing import label_layers
 from .settings import check_settings, configure, timing_cache

@@ -21,8 +21,9 @@ from .. import simulator
 from ..core import gpu
 from ..core.errors import PACKAGE, warn
 from ..core.options import EngineCache
+from ..core.ports import Binding
 from ..core.profile import Profile
-from ..core.program import Binding, Engine
+from ..core.program import Engine
 from .builder import Builder
 from .lowering.registry import RULES
 

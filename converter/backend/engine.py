@@ -13,8 +13,9 @@ from .. import simulator
 from ..capture import Capture
 from ..capture.guards import Guards
 from ..core.options import Options
+from ..core.ports import SEED, Binding
 from ..core.profile import Profile
-from ..core.program import SEED, Binding, Engine, TorchPiece
+from ..core.program import Engine, TorchPiece
 from ..core.report import Fallback, GpuMemory, Memory, Split
 from ..core.sizes import Range
 from ..core.text import dtype_name

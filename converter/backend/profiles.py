@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from ..capture.guards import Guards
+from ..core.ports import Binding
 from ..core.profile import Profile
-from ..core.program import Binding
 from ..core.sizes import Range, evaluate
 from ..ir.graph import SYMBOLIC, at_most, val
 from ..ir.traits import Access, attention_mask, is_softmax, traits

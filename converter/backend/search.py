@@ -36,6 +36,8 @@ _MOST_RECOMPUTED = 0.5
 _MARGIN = 0.9
 #: The leanest plans, as multiples of the least estimate: that very plan is not always the builder's least.
 _LEANEST = (1.3, 1.05)
+#: A hopeful plan is among them if its estimate is below this share of theirs.
+_WORTH_A_TRY = 0.8
 #: Where the builder needs this many times the estimate, something other than the tiles holds the memory up.
 #: Finer ones are then not worth a build of this many nodes.
 _FAR_OFF, _SLOW_TO_BUILD = 1.4, 500
@@ -137,10 +139,11 @@ class Search:
 
     def _with_margin(self, limit: float, strips: bool) -> Tiling | None:
         """The estimate tends to be low, so it is kept well under `limit` where that costs little."""
-        cheapest = self.planner.plan(limit, strips)
-        if cheapest and (safer := self.planner.plan(_MARGIN * limit, strips)):
-            return safer if safer.cost < cheapest.cost + _WORTH_A_BUILD else cheapest
-        return cheapest
+        for planner in (self.planner, self.planner.hopeful) if strips else (self.planner,):
+            if cheapest := planner.plan(limit, strips):
+                safer = planner.plan(_MARGIN * limit, strips) or cheapest
+                return safer if safer.cost < cheapest.cost + _WORTH_A_BUILD else cheapest
+        return None
 
     def leanest(self, enough: int) -> Attempt:
         """The plans tried here do not depend on the budget, so a budget of their least size is always met."""
@@ -160,6 +163,8 @@ class Search:
     def _lean_plans(self) -> list[Tiling]:
         floor, strips = self._floor()
         plans = [self.planner.plan(floor * factor, strips) for factor in _LEANEST]
+        if (hoped := (hopeful := self.planner.hopeful).floor(strips=True)) < _WORTH_A_TRY * floor:
+            plans.insert(0, hopeful.plan(hoped * _LEANEST[-1], strips=True))
         return [*filter(None, [*plans, self.planner.cautious if self.layout.dynamic else None])]
 
     def _corrected(self, attempt: Attempt, budget: int) -> float:

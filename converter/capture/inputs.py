@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..core.program import Binding
+from ..core.ports import Binding
 from ..core.sizes import Range
 from ..core.spec import Input
 from ..core.text import dtype_name

@@ -8,8 +8,8 @@ import fnmatch
 from collections.abc import Sequence
 
 from ..core.errors import InputError
+from ..core.ports import Role
 from ..ir.graph import copy_module, finish
-from ..ir.signature import Role
 from ..ir.structure import Tree, leaves
 from .captured import Capture
 

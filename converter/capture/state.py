@@ -11,11 +11,12 @@ import torch
 from torch import fx, nn
 
 from ..core.errors import CaptureError, InputError
+from ..core.ports import Role
 from ..core.spec import Input
 from ..core.text import identifier, unique
 from ..ir import private, structure
 from ..ir.graph import arguments, attribute, prune, val, written_arguments
-from ..ir.signature import Role, Signature
+from ..ir.signature import Signature
 from . import effects, later_calls
 from .aliasing import storage
 from .effects import Effects

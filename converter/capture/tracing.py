@@ -11,11 +11,12 @@ from typing import Any
 from torch import fx, nn
 
 from ..core.errors import CaptureError, ConversionError
+from ..core.ports import Port, Role
 from ..core.text import unique
 from ..ir import patches, private
 from ..ir.extensions import substitutes
 from ..ir.graph import without_autocast
-from ..ir.signature import Port, Role, Signature, check_ports
+from ..ir.signature import Signature, check_ports
 from .assumptions import add_checks
 from .captured import Capture
 from .copying import private_copy
@@ -63,11 +64,14 @@ def _capture(original: nn.Module, reference: nn.Module, model: nn.Module, inputs
     outputs, names = flat.found.outputs, list(inputs.tensors)
     if not outputs:
         raise CaptureError("The model returns no tensor, so there is nothing to convert.")
-    writes = [Port(unique(f"{names[i]}_written", {*names, *outputs}), Role.WRITE, names[i]) for i in written]
+    writes = [
+        Port(unique(f"{names[i]}_written", {*names, *outputs}), role=Role.WRITE, target=names[i])
+        for i in written
+    ]
     checks = check_ports(messages, [*names, *outputs, *inputs.axes])
     signature = Signature(
-        tuple(Port(name, Role.ARGUMENT) for name in names),
-        (*(Port(name, Role.RESULT) for name in outputs), *checks, *writes),
+        tuple(Port(name, role=Role.ARGUMENT) for name in names),
+        (*(Port(name, role=Role.RESULT) for name in outputs), *checks, *writes),
     )
     if inputs.state:
         signature, inputs = without_unread(module.graph, signature, inputs)

@@ -8,7 +8,8 @@ import json
 
 from ..core import _trt, gpu
 from ..core.aliases import Json
-from ..core.program import Binding, Program
+from ..core.ports import Binding, Role
+from ..core.program import Method, Program
 from ..core.text import memory
 from ..runtime.saved import store
 from .options import Commands
@@ -27,27 +28,27 @@ def run(args: argparse.Namespace) -> int:
         program = saved.program()
         saved.simulation()  # only to check its files
     facts = _facts(program)
-    print(json.dumps(facts, indent=2) if args.json else _text(program, facts))
+    print(json.dumps(facts, indent=2) if args.json else _text(program.main, facts))
     return 0
 
 
 def _facts(program: Program) -> dict[str, Json]:
-    engines = program.engines
+    method, engines, report = program.main, program.engines, program.metadata.report
     return {
-        "inputs": [dataclasses.asdict(binding) for binding in program.inputs],
-        "outputs": [dataclasses.asdict(binding) for binding in program.outputs],
-        "axes": {name: dataclasses.asdict(span) for name, span in program.axes.items()},
-        "conditions": [dataclasses.asdict(guard) for guard in program.guards],
-        "writes": program.writes,
-        "state": list(program.initial),
-        "lengths": [{"output": name, **dataclasses.asdict(length)} for name, length in program.padding],
-        "checks": program.checks,
-        "swappable": list(program.swappable.values()),
-        "generates": program.generation is not None,
-        "independent_axes": program.independent,
-        "precision": program.report.get("precision") if isinstance(program.report, dict) else None,
+        "inputs": [dataclasses.asdict(port.binding) for port in method.inputs],
+        "outputs": [dataclasses.asdict(port.binding) for port in method.outputs],
+        "axes": {name: dataclasses.asdict(span) for name, span in method.axes.items()},
+        "conditions": [dataclasses.asdict(guard) for guard in method.guards],
+        "writes": method.writes,
+        "state": list(method.next_state),
+        "lengths": [{"output": name, **dataclasses.asdict(length)} for name, length in method.padding],
+        "checks": method.checks,
+        "swappable": [port.name for port in method.with_role(Role.WEIGHT)],
+        "generates": program.metadata.generation is not None,
+        "independent_axes": method.independent,
+        "precision": report.get("precision") if isinstance(report, dict) else None,
         "engines": len(engines),
-        "pytorch_pieces": len(program.steps) - len(engines),
+        "pytorch_pieces": sum(len(m.steps) for m in program.methods.values()) - len(engines),
         "layers": sum(engine.layers for engine in engines),
         "plan_bytes": sum(len(engine.plan) for engine in engines),
         "weight_bytes": sum(engine.weight_bytes for engine in engines),
@@ -58,26 +59,26 @@ def _facts(program: Program) -> dict[str, Json]:
     }
 
 
-def _text(program: Program, facts: dict[str, Json]) -> str:
-    width = max((len(binding.name) for binding in program.inputs + program.outputs), default=0)
+def _text(method: Method, facts: dict[str, Json]) -> str:
+    width = max((len(binding.name) for binding in method.inputs + method.outputs), default=0)
 
     def tensors(bindings: tuple[Binding, ...]) -> list[str]:
         return [f"{b.name:{width}}  {b.dtype:8}  ({', '.join(map(str, b.shape))})" for b in bindings]
 
     steps = f"{facts['engines']}, with {facts['layers']} layers in {memory(facts['plan_bytes'])}"
     rows = {
-        "Inputs": tensors(program.inputs),
-        "Outputs": tensors(program.outputs),
+        "Inputs": tensors(method.inputs),
+        "Outputs": tensors(method.outputs),
         "Axes": [
             f"{name}: {span.min} to {span.max}, tuned for {span.opt}"
-            + "; its rows are independent" * (name in program.independent)
-            for name, span in program.axes.items()
+            + "; its rows are independent" * (name in method.independent)
+            for name, span in method.axes.items()
         ],
-        "Conditions": [f"{guard.condition}  ({guard.source})" for guard in program.guards],
-        "In place": [f"{name} becomes {output}" for name, output in program.writes.items()],
+        "Conditions": [f"{guard.condition}  ({guard.source})" for guard in method.guards],
+        "In place": [f"{name} becomes {output}" for name, output in method.writes.items()],
         "State": [f"{name} is kept between calls" for name in facts["state"]],
         "Lengths": ["{output} is cut to {count} along axis {axis}".format(**n) for n in facts["lengths"]],
-        "Checks": [f"{name} must be all true" for name in program.checks],
+        "Checks": [f"{name} must be all true" for name in method.checks],
         "Swappable": [f"{name} is an input of the engine" for name in facts["swappable"]],
         "Generation": ["this is one step of a decoder: load it, and call generate"] * facts["generates"],
         "Precision": [str(facts["precision"] or "not recorded")],

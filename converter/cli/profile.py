@@ -48,7 +48,7 @@ def _of_folder(args: argparse.Namespace) -> KernelProfile:
     from ..api.functions import load
     from ..api.profiling import profile
 
-    return profile(load(args.model)._executor.program)
+    return profile(load(args.model)._loaded.program)
 
 
 def _of_model(args: argparse.Namespace) -> KernelProfile:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .program import Binding
+from .ports import Binding
 from .sizes import Range, evaluate
 
 

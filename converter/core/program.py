@@ -1,19 +1,24 @@
-"""A converted model as plain data: its engines, any PyTorch pieces, and how it is called."""
+"""A converted model as plain data.
+
+A program has methods. Most have one, `forward`; a model for generation has a decoder, and may have an
+encoder. A method has ports, which are the tensors that it takes and gives, and steps, which compute them. A
+step is an engine, or a piece of the graph that stays in PyTorch.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from .aliases import Json
+from .aliases import Json, Raw
 from .errors import CheckError
 from .growing import Growing
 from .kernels import Kernel
-from .sizes import Guard, Range, Size
+from .ports import SEED, Binding, Length, Port, Role
+from .sizes import Guard, Range
 from .sweep import Sweep
 
 if TYPE_CHECKING:
@@ -21,28 +26,6 @@ if TYPE_CHECKING:
     import torch
 
     from ..simulator import Network
-
-
-@dataclass(frozen=True)
-class Binding:
-    """An input or output tensor."""
-
-    name: str
-    #: As torch names it: "float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool".
-    dtype: str
-    shape: tuple[Size, ...]
-
-    @property
-    def nbytes(self) -> int | None:
-        """None if the shape is dynamic."""
-        sizes = [size for size in self.shape if isinstance(size, int)]
-        bits = int(re.sub(r"\D", "", self.dtype.partition("_")[0]) or 8)
-        return math.prod(sizes) * bits // 8 if len(sizes) == len(self.shape) else None
-
-
-#: An engine that draws random numbers has this input too. Its draws follow from that value alone, so the
-#: runtimes give it a new one on each call.
-SEED = Binding("__seed__", "int64", (1,))
 
 
 @dataclass(frozen=True)
@@ -98,7 +81,7 @@ class Engine(Growing):
 class TorchPiece(Growing):
     """Operators left in PyTorch, between engines."""
 
-    #: Values of the program, by name. A name in `Program.axes` is passed as an integer.
+    #: Values of the method, by name. A name in `Method.axes` is passed as an integer.
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     #: The operators as JSON data, and the safetensors bytes of the constants they use.
@@ -106,80 +89,104 @@ class TorchPiece(Growing):
     weights: bytes = field(repr=False)
 
 
-@dataclass(frozen=True)
-class Length:
-    """An output is padded along `axis`, and the scalar value named `count` says how much of it is real."""
-
-    count: str
-    axis: int
+Step = Engine | TorchPiece
 
 
 @dataclass(frozen=True)
-class Program(Growing):
-    """Steps run in order over one namespace of tensors: each reads and writes values by name."""
+class Method:
+    """One function of a model. Its steps run in order, and each reads and writes tensors by name."""
 
-    inputs: tuple[Binding, ...]
-    #: Each output has a name of its own, which one step writes.
-    outputs: tuple[Binding, ...]
-    steps: tuple[Engine | TorchPiece, ...]
-    #: Dynamic axes by name. In `inputs` a dynamic size is always one bare name from here.
+    ports: tuple[Port, ...]
+    steps: tuple[Step, ...]
+    #: Dynamic axes by name. In an input's shape, a dynamic size is always one bare name from here.
     axes: dict[str, Range] = field(default_factory=dict)
     #: Checked on every call.
     guards: tuple[Guard, ...] = ()
-    #: Inputs that the model writes in place: input name -> the output that holds its new contents.
-    writes: dict[str, str] = field(default_factory=dict)
-    #: The Python signature and output structure, as JSON data (see `ir/calling.py`).
+    #: The Python signature and the structure of the result, as JSON data (see `ir/calling.py`).
     calling: Json = None
-    #: The conversion's report, as JSON data (see `report.py`).
-    report: Json = None
     #: The dynamic axes along which no row affects another, so a server may join requests (`passes/rows.py`).
     independent: tuple[str, ...] = ()
-    #: Outputs whose length depends on data (see `passes/ragged`).
-    lengths: dict[str, Length] = field(default_factory=dict)
-    #: Conditions on values: for a bool tensor that a step writes, the error for each element that is false.
-    checks: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    #: Whether the model assigns into its arguments (see `ir/assignments.py`).
-    assignments: bool = False
-    #: The attributes that the model remembers between calls, each as a tree over some of `inputs`.
-    state: dict[str, Json] = field(default_factory=dict)
-    #: For each of those inputs, its bytes before the first call. `writes` has its next value.
-    initial: dict[str, bytes] = field(default_factory=dict, repr=False)
-    #: For the outputs that are padded along several axes, the lengths of all but the first.
-    further_lengths: dict[str, tuple[Length, ...]] = field(default_factory=dict)
-    #: The safetensors bytes of the swappable weights, which steps read by name.
-    weights: bytes = field(default=b"", repr=False)
-    #: For each of their names in the model's state dict, the name in `weights`.
-    swappable: dict[str, str] = field(default_factory=dict)
-    #: Beside those, a fingerprint of each other entry. That of state is empty, as it may differ.
-    built_in: dict[str, str] = field(default_factory=dict, repr=False)
-    #: Outputs that an engine gives in float32, and the model in float64.
-    float64_outputs: tuple[str, ...] = ()
-    #: The model's plain attributes (see `runtime/module/attributes.py`). No result depends on them.
-    attributes: dict[str, Json] = field(default_factory=dict, repr=False)
-    #: If this is one step of a decoder: the model's class, and the layout of its cache.
-    generation: Json = None
-    #: In saved files, the other programs that generation needs, each as its own files by name.
-    parts: dict[str, dict[str, bytes]] = field(default_factory=dict, repr=False)
-    #: Whether a `torch.Generator` is among the arguments or results, which format 1 cannot say.
-    generators: bool = False
+    #: The model's attributes that hold the state, each as a tree over the state's ports.
+    remembered: dict[str, Json] = field(default_factory=dict)
 
-    @property
-    def arguments(self) -> tuple[Binding, ...]:
+    @classmethod
+    def of(
+        cls, inputs: Iterable[Binding], outputs: Iterable[Binding], steps: Iterable[Step], **fields: Raw
+    ) -> Method:
+        """A plain function: all its inputs are arguments, and all its outputs results."""
+        ports = [Port.of(b, Role.ARGUMENT) for b in inputs] + [Port.of(b, Role.RESULT) for b in outputs]
+        return cls(tuple(ports), tuple(steps), **fields)
+
+    def with_role(self, *roles: Role) -> tuple[Port, ...]:
+        return tuple(port for port in self.ports if port.role in roles)
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Port, ...]:
+        """The tensors that differ from call to call: the arguments and the state."""
+        return self.with_role(Role.ARGUMENT, Role.STATE)
+
+    @functools.cached_property
+    def outputs(self) -> tuple[Port, ...]:
+        """What is left after a call has been checked and cut to length: the results and the writes."""
+        return self.with_role(Role.RESULT, Role.WRITE)
+
+    @functools.cached_property
+    def arguments(self) -> tuple[Port, ...]:
         """The inputs that a caller gives."""
-        return tuple(binding for binding in self.inputs if binding.name not in self.initial)
+        return self.with_role(Role.ARGUMENT)
 
-    @property
-    def results(self) -> tuple[Binding, ...]:
-        """The outputs that a caller gets."""
-        kept = {self.writes[name] for name in self.initial}
-        return tuple(binding for binding in self.outputs if binding.name not in kept)
+    @functools.cached_property
+    def results(self) -> tuple[Port, ...]:
+        """The outputs that a caller gets, which are all but the next state."""
+        return tuple(port for port in self.outputs if port.name not in self.next_state.values())
 
-    @property
+    @functools.cached_property
+    def writes(self) -> dict[str, str]:
+        """For each input that is written in place, the output that holds its new contents."""
+        return {port.target: port.name for port in self.with_role(Role.WRITE)}
+
+    @functools.cached_property
+    def next_state(self) -> dict[str, str]:
+        """Those of the `writes` that are to the state."""
+        return {port.name: self.writes[port.name] for port in self.with_role(Role.STATE)}
+
+    @functools.cached_property
+    def swappable(self) -> dict[str, str]:
+        """For each name of a swappable weight in the model's state dict, that of its port."""
+        return {alias: port.name for port in self.ports for alias in port.aliases}
+
+    @functools.cached_property
+    def checks(self) -> dict[str, tuple[str, ...]]:
+        return {port.name: port.messages for port in self.with_role(Role.CHECK)}
+
+    @functools.cached_property
     def padding(self) -> list[tuple[str, Length]]:
         """Each padded axis of each output."""
+        return [(port.name, length) for port in self.ports for length in port.lengths]
+
+    @functools.cached_property
+    def engines(self) -> tuple[Engine, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Engine))
+
+    @functools.cached_property
+    def takes_seed(self) -> bool:
+        return any(SEED in engine.inputs for engine in self.engines)
+
+    @functools.cached_property
+    def on_host(self) -> bool:
+        """Whether its tensors live in host memory. Every step is then an engine with a `sweep`."""
+        return any(engine.sweep for engine in self.engines)
+
+    @functools.cached_property
+    def last_uses(self) -> list[list[str]]:
+        """For each step, the tensors that nothing needs after it."""
+        last = {}
+        for index, step in enumerate(self.steps):
+            ends = (*step.inputs, *step.outputs)
+            last.update({end if isinstance(end, str) else end.name: index for end in ends})
+        kept = {*self.axes, *(port.name for port in (*self.outputs, *self.with_role(Role.LENGTH)))}
         return [
-            *self.lengths.items(),
-            *((name, n) for name, more in self.further_lengths.items() for n in more),
+            [n for n, i in last.items() if i == index and n not in kept] for index in range(len(self.steps))
         ]
 
     def check(self, values: Mapping[str, torch.Tensor | np.ndarray]) -> None:
@@ -195,15 +202,63 @@ class Program(Growing):
             values[name] = values[name][(*[slice(None)] * length.axis, slice(counts[length.count]))]
         return values
 
-    @functools.cached_property
-    def takes_seed(self) -> bool:
-        return any(SEED in engine.inputs for engine in self.engines)
+
+@dataclass(frozen=True)
+class Constants:
+    """The values of the ports that no caller gives."""
+
+    #: For each port of state, its bytes before the first call.
+    initial: dict[str, bytes] = field(default_factory=dict, repr=False)
+    #: For each method that has swappable weights, their safetensors bytes, by the names of their ports.
+    weights: dict[str, bytes] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What is known of the model beside its computation."""
+
+    #: The conversion's report, as JSON data (see `report.py`).
+    report: Json = None
+    #: The model's plain attributes (see `runtime/module/attributes.py`).
+    attributes: dict[str, Json] = field(default_factory=dict, repr=False)
+    #: Where some weights are swappable, a fingerprint of each other entry of the state dict. That of state
+    #: is empty, as it may differ.
+    built_in: dict[str, str] = field(default_factory=dict, repr=False)
+    #: For a model for generation: its class, and the layout of its cache.
+    generation: Json = None
+    #: Whether a method such as `vae.decode` was converted, and not a module.
+    bound_method: bool = False
+
+
+@dataclass(frozen=True)
+class Program:
+    #: By name. The first is the one that a call of the model runs.
+    methods: dict[str, Method]
+    constants: Constants = field(default_factory=Constants)
+    metadata: Metadata = field(default_factory=Metadata)
+
+    @classmethod
+    def of(cls, forward: Method, initial: Mapping[str, bytes] | None = None, weights: bytes = b"") -> Program:
+        """With one method."""
+        return cls(
+            {"forward": forward}, Constants(dict(initial or {}), {"forward": weights} if weights else {})
+        )
 
     @property
-    def on_host(self) -> bool:
-        """Whether its tensors live in host memory. Every step is then an engine with a `sweep`."""
-        return any(engine.sweep for engine in self.engines)
+    def main(self) -> Method:
+        return next(iter(self.methods.values()))
 
     @property
     def engines(self) -> tuple[Engine, ...]:
-        return tuple(step for step in self.steps if isinstance(step, Engine))
+        return tuple(engine for method in self.methods.values() for engine in method.engines)
+
+    def with_metadata(self, **changes: Raw) -> Program:
+        return dataclasses.replace(self, metadata=dataclasses.replace(self.metadata, **changes))
+
+    def with_steps(self, change: Callable[[Step], Step]) -> Program:
+        """With `change(step)` in place of each step. It is called in the order of methods and steps."""
+        methods = {
+            name: dataclasses.replace(method, steps=tuple(map(change, method.steps)))
+            for name, method in self.methods.items()
+        }
+        return dataclasses.replace(self, methods=methods)

@@ -13,7 +13,7 @@ from .aliases import Json
 from .errors import FormatError
 from .growing import Growing
 from .kernels import Kernel, totals
-from .program import SEED
+from .ports import SEED
 from .text import memory, plural, table
 
 #: A report is printed in at most so many lines, of so many characters.

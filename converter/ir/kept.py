@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from ..core import pickles
 from ..core.aliases import Raw
 from ..core.errors import InputError
 from . import private, structure
@@ -44,12 +45,9 @@ class KeptCall:
         _CALLS[self.key] = self
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _restored, (
-            self.path,
-            self.module,
-            json.dumps([self.arguments, self.result]),
-            self.results,
-            self.key,
+        trees = json.dumps([self.arguments, self.result])
+        return pickles.reduce(
+            "kept call", path=self.path, module=self.module, trees=trees, results=self.results, key=self.key
         )
 
     def __call__(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
@@ -83,7 +81,7 @@ class KeptCall:
         return InputError(f"The module {self.path!r}, which stays in PyTorch, {what}.")
 
 
-def _restored(path: str, module: nn.Module, trees: str, results: Raw, key: str) -> KeptCall:
+def restored(path: str, module: nn.Module, trees: str, results: Raw, key: str) -> KeptCall:
     arguments, result = json.loads(trees)
     return _CALLS.get(key) or KeptCall(path, module, arguments, result, results, key)
 

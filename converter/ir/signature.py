@@ -2,39 +2,11 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..core.program import Length
+from ..core.ports import Port, Role
 from ..core.text import unique
-
-
-class Role(enum.Enum):
-    #: A tensor among the model's arguments.
-    ARGUMENT = enum.auto()
-    #: A swappable weight.
-    WEIGHT = enum.auto()
-    #: A tensor in what the model returns.
-    RESULT = enum.auto()
-    #: The new contents of an argument that the model writes in place.
-    WRITE = enum.auto()
-    #: How many rows of a padded result are real.
-    LENGTH = enum.auto()
-    #: Bools that must all be true, or the call is an error.
-    CHECK = enum.auto()
-
-
-@dataclass(frozen=True)
-class Port:
-    name: str
-    role: Role
-    #: For a write, the argument.
-    target: str = ""
-    #: For a padded result, where the length of each padded axis is.
-    lengths: tuple[Length, ...] = ()
-    #: For a check, the error for each of its elements.
-    messages: tuple[str, ...] = ()
 
 
 def check_ports(messages: Iterable[str], taken: Iterable[str]) -> list[Port]:
@@ -42,7 +14,7 @@ def check_ports(messages: Iterable[str], taken: Iterable[str]) -> list[Port]:
     names, ports = set(taken), []
     for message in messages:
         names.add(name := unique("check", names))
-        ports.append(Port(name, Role.CHECK, messages=(message,)))
+        ports.append(Port(name, role=Role.CHECK, messages=(message,)))
     return ports
 
 
@@ -69,11 +41,3 @@ class Signature:
     @property
     def checks(self) -> dict[str, tuple[str, ...]]:
         return {port.name: port.messages for port in self.outputs if port.role is Role.CHECK}
-
-    @property
-    def lengths(self) -> dict[str, Length]:
-        return {port.name: port.lengths[0] for port in self.outputs if port.lengths}
-
-    @property
-    def further_lengths(self) -> dict[str, tuple[Length, ...]]:
-        return {port.name: port.lengths[1:] for port in self.outputs if port.lengths[1:]}

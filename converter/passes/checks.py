@@ -9,9 +9,9 @@ from torch import fx
 
 from ..capture import Capture
 from ..core.options import Options
+from ..core.ports import Port, Role
 from ..core.text import unique
 from ..ir.graph import attribute, copy_module, emit, finish, is_constant
-from ..ir.signature import Port, Role
 
 aten = torch.ops.aten
 
@@ -33,7 +33,7 @@ def join_checks(captured: Capture, options: Options) -> Capture:
             joined = emit(graph, parts[0], aten.cat.default, parts)
         taken = {*captured.signature.input_names, *captured.inputs.axes, *(port.name for port in kept)}
         name = unique("checks", taken)
-        kept[Port(name, Role.CHECK, messages=sum(checks.values(), ()))] = joined
+        kept[Port(name, role=Role.CHECK, messages=sum(checks.values(), ()))] = joined
     output.args = (tuple(kept.values()),)
     signature = dataclasses.replace(captured.signature, outputs=tuple(kept))
     return dataclasses.replace(captured, graph=finish(module), signature=signature)

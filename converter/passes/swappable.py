@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import fx, nn
@@ -18,10 +18,10 @@ from ..capture import Capture
 from ..core._trt import DTYPES
 from ..core.errors import InputError, warn
 from ..core.options import Options
+from ..core.ports import Port, Role
 from ..core.text import dtype_name, unique
 from ..ir import meta
 from ..ir.graph import HALF_DTYPES, attribute, copy_module, emit, fake_mode, faking, finish, is_constant, val
-from ..ir.signature import Port, Role
 
 Tensors = dict[str, torch.Tensor]
 
@@ -130,6 +130,11 @@ class Outside:
     #: For each of their names in the model, that of the input.
     inputs: Mapping[str, str]
 
+    def ports(self) -> Iterator[Port]:
+        for name, tensor in self.tensors.items():
+            aliases = tuple(alias for alias, port in self.inputs.items() if port == name)
+            yield Port(name, dtype_name(tensor.dtype), tuple(tensor.shape), Role.WEIGHT, aliases=aliases)
+
 
 def as_inputs(captured: Capture) -> tuple[Capture, Outside]:
     """The capture to build, whose last inputs are the swappable weights."""
@@ -165,7 +170,7 @@ def as_inputs(captured: Capture) -> tuple[Capture, Outside]:
                 meta.COMPUTE.set(mark, dtype)
         places[_place(weights[name])] = port = unique(name, taken)
         tensors[port] = weights[name].detach().to(dtype, copy=True).contiguous()
-    ports = (*signature.inputs, *(Port(name, Role.WEIGHT) for name in tensors))
+    ports = (*signature.inputs, *(Port(name, role=Role.WEIGHT) for name in tensors))
     inputs = {name: places[_place(tensor)] for name, tensor in weights.items() if _place(tensor) in places}
     signature = dataclasses.replace(signature, inputs=ports)
     return dataclasses.replace(captured, graph=finish(module), signature=signature), Outside(tensors, inputs)

@@ -6,25 +6,26 @@ import weakref
 from collections.abc import Collection, Mapping
 
 from ..core.errors import InputError
-from ..core.program import Binding, Program
+from ..core.method import Method
+from ..core.ports import Binding
 from ..core.sizes import evaluate
 
 _REMEMBERED = 1024
 
-# The shapes that passed, by the identity of their program: it holds dicts, so it cannot be hashed.
+# The shapes that passed, by the identity of their method: it holds dicts, so it cannot be hashed.
 _passed: dict[int, dict[tuple[object, ...], dict[str, int]]] = {}
 
 
-def bind_axes(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-    """The size of each dynamic axis in a call with these input shapes, which must suit the program."""
-    passed = _passed.get(id(program))
+def bind_axes(method: Method, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """The size of each dynamic axis in a call with these input shapes, which must suit the method."""
+    passed = _passed.get(id(method))
     if passed is None:
-        passed = _passed[id(program)] = {}
-        weakref.finalize(program, _passed.pop, id(program), None)
+        passed = _passed[id(method)] = {}
+        weakref.finalize(method, _passed.pop, id(method), None)
     key = tuple(shapes.items())
     axes = passed.get(key)
     if axes is None:
-        axes = check_shapes(program, shapes)
+        axes = check_shapes(method, shapes)
         if len(passed) >= _REMEMBERED:
             passed.clear()
         passed[key] = axes
@@ -39,21 +40,21 @@ def check_names(inputs: Collection[Binding], given: Collection[str]) -> None:
         raise InputError(f"The model's inputs are {names}, but {' and '.join(problems)}.")
 
 
-def describe(program: Program, binding: Binding) -> str:
+def describe(method: Method, binding: Binding) -> str:
     """A shape as people read it: `(batch=1..8, 3, 224, 224)`."""
-    spans = {name: f"{name}={span.min}..{span.max}" for name, span in program.axes.items()}
+    spans = {name: f"{name}={span.min}..{span.max}" for name, span in method.axes.items()}
     sizes = [spans.get(str(size), str(size)) for size in binding.shape]
     return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
 
 
-def check_shapes(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+def check_shapes(method: Method, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
     """`bind_axes` without its memory, so that the sizes may be symbolic."""
-    check_names(program.inputs, shapes)
+    check_names(method.inputs, shapes)
     axes: dict[str, int] = {}
     first_seen: dict[str, str] = {}
-    for binding in program.inputs:
+    for binding in method.inputs:
         shape = tuple(shapes[binding.name])
-        wrong = f"Input {binding.name!r} has shape {shape}, but the engine takes {describe(program, binding)}"
+        wrong = f"Input {binding.name!r} has shape {shape}, but the engine takes {describe(method, binding)}"
         if len(shape) != len(binding.shape):
             raise InputError(f"{wrong}: {len(binding.shape)} dimensions, not {len(shape)}.")
         for index, (size, expected) in enumerate(zip(shape, binding.shape)):
@@ -64,7 +65,7 @@ def check_shapes(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> dic
                         "To let it vary, convert with Input(min=..., opt=..., max=...)."
                     )
                 continue
-            span = program.axes[expected]
+            span = method.axes[expected]
             if not span.min <= size <= span.max:
                 raise InputError(
                     f"{wrong}: axis {index} must be from {span.min} to {span.max}. "
@@ -77,7 +78,7 @@ def check_shapes(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> dic
                     f"The size of {expected!r} must be the same everywhere, but "
                     f"{first_seen[expected]} is {axes[expected]} and {here} is {size}."
                 )
-    for guard in program.guards:
+    for guard in method.guards:
         try:
             holds = evaluate(guard.condition, axes)
         except (ArithmeticError, ValueError):

@@ -15,7 +15,8 @@ import numpy as np
 
 from ..core.aliases import CudaObject
 from ..core.errors import DeviceError
-from ..core.program import Binding, Engine
+from ..core.ports import Binding
+from ..core.program import Engine
 from .graphs import NON_BLOCKING
 from .pool import Pool
 from .session import Session, Shapes

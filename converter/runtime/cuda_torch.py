@@ -100,9 +100,6 @@ class Resident:
         stream.synchronize()
         return Resident(tensors, stream)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Resident, (self.on_cpu(),)
-
 
 class Packed:
     """Tensors that no call writes, in one allocation on a GPU."""
@@ -171,11 +168,6 @@ class TorchEngine:
         """Wait for calls under way, and free the GPU's memory. A later call loads the engine again."""
         for pool in list(self._pools.values()):
             pool.clear()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """A copy shares no contexts with the original."""
-        make = functools.partial(TorchEngine, cuda_graphs=self._cuda_graphs, max_contexts=self._max_contexts)
-        return make, (self.engine, self._steady)
 
     def _open(self, device: torch.device) -> Pool[_Slot]:
         session = Session(self.engine, device.index or 0, self._cuda_graphs)

@@ -11,9 +11,12 @@ import safetensors
 
 from ..core.aliases import Raw
 from ..core.errors import DeviceError, InputError
-from ..core.program import SEED, Binding, Program
+from ..core.ports import Binding, Role
+from ..core.program import Program
 from .checks import bind_axes, check_names
 from .cuda_numpy import NumpyEngine, Values, numpy_dtype
+from .executor import execute
+from .host.tiles import shape_at
 from .host.with_pycuda import NumpySweeps
 from .pool import MAX_CONTEXTS, check_limit
 from .saved import store
@@ -35,7 +38,7 @@ def load(
 
 
 def require_engines_only(program: Program, folder: PathLike) -> None:
-    if program.generation:
+    if program.metadata.generation:
         raise InputError(
             f"The model in {folder} generates with Transformers' loop, so it cannot run without torch. "
             "Open it with converter.load."
@@ -45,81 +48,101 @@ def require_engines_only(program: Program, folder: PathLike) -> None:
             f"The model in {folder} has a plugin that calls PyTorch, so it cannot run without torch. Open it "
             "with converter.load, or give kernel_plugin a Triton kernel and convert it again."
         )
-    if pieces := len(program.steps) - len(program.engines):
+    steps = len(program.main.steps)
+    if pieces := steps - len(program.engines):
         raise InputError(
-            f"{pieces} of the {len(program.steps)} steps of the model in {folder} run in PyTorch, as it was "
+            f"{pieces} of the {steps} steps of the model in {folder} run in PyTorch, as it was "
             "converted with fallback=True, so it cannot run without torch. Open it with converter.load, or "
             "write rules for the operators in its report and convert it again."
         )
+
+
+class _Pycuda:
+    """A method's engines on one GPU, as the executor's device. Its tensors are NumPy arrays on the host."""
+
+    def __init__(self, program: Program, device: int, cuda_graphs: bool, max_contexts: int) -> None:
+        method, saved = program.main, next(iter(program.constants.weights.values()), None)
+        self.steps: list[NumpyEngine | NumpySweeps] = []
+        self.weights: Values = {}
+        weights = {name: tensor["data"] for name, tensor in safetensors.deserialize(saved)} if saved else {}
+        if method.on_host:
+            self.steps.append(NumpySweeps(method, device, weights))
+            return
+        try:
+            for engine in method.engines:
+                loaded = NumpyEngine(engine, device, cuda_graphs, max_contexts, method.next_state.values())
+                self.steps.append(loaded)
+                for binding in engine.inputs:
+                    if data := weights.pop(binding.name, None):
+                        self.weights[binding.name] = loaded.keep(binding, data)
+        except BaseException:
+            self.close()
+            raise
+
+    def seed(self) -> np.ndarray:
+        return np.random.randint(2**60, size=1, dtype=np.int64)
+
+    def as_float64(self, array: np.ndarray) -> np.ndarray:
+        return array.astype(np.float64)
+
+    def close(self) -> None:
+        self.weights.clear()
+        for step in self.steps:
+            step.close()
 
 
 class Runner:
     """What `load` returns. Any number of threads may call `run`."""
 
     def __init__(self, program: Program, device: int, cuda_graphs: bool, max_contexts: int) -> None:
+        self._method = method = program.main
+        initial = program.constants.initial
         #: Each has a `name`, a `dtype` and a `shape`, in which a string is a size that varies.
-        self.inputs: tuple[Binding, ...] = program.arguments
-        self.outputs: tuple[Binding, ...] = program.results
-        self._program = program
+        self.inputs: tuple[Binding, ...] = tuple(port.binding for port in method.arguments)
+        self.outputs: tuple[Binding, ...] = tuple(port.binding for port in method.results)
         self._dtypes = {binding.name: numpy_dtype(binding) for binding in self.inputs}
         self._output_dtypes = {binding.name: numpy_dtype(binding) for binding in self.outputs}
         self._state = State[Values]()
         self._initial: Values = {
-            b.name: np.frombuffer(program.initial[b.name], numpy_dtype(b)).reshape(b.shape)  # type: ignore[arg-type]
-            for b in program.inputs
-            if b.name in program.initial
+            port.name: np.frombuffer(initial[port.name], numpy_dtype(port)).reshape(shape_at(port.shape, {}))
+            for port in method.with_role(Role.STATE)
         }
-        self._next = {name: program.writes[name] for name in program.initial}
         #: Shared with its forks.
         self._closed = threading.Event()
-        self._engines: list[NumpyEngine | NumpySweeps] = []
-        self._weights: Values = {}
-        swappable = dict(safetensors.deserialize(program.weights)) if program.swappable else {}
-        if program.on_host:
-            self._engines.append(NumpySweeps(program, device, {n: w["data"] for n, w in swappable.items()}))
-            return
-        try:
-            for engine in program.engines:
-                loaded = NumpyEngine(engine, device, cuda_graphs, max_contexts, self._next.values())
-                self._engines.append(loaded)
-                for binding in engine.inputs:
-                    if tensor := swappable.pop(binding.name, None):
-                        self._weights[binding.name] = loaded.keep(binding, tensor["data"])
-        except BaseException:
-            self.close()
-            raise
+        self._device = _Pycuda(program, device, cuda_graphs, max_contexts)
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs by name, as new arrays. An input that the model writes in place is written here too."""
-        if self._closed.is_set():
-            raise DeviceError("This model has been closed. Load it again.")
+        self._require_open()
         self._check(inputs)
         if self._initial:
             values = self._state.advance(lambda state: self._step({**inputs, **(state or self._initial)}))
         else:
-            values = self._step(dict(inputs))[1]
+            values = self._step(inputs)[1]
         outputs = {
             name: values[name].astype(dtype, copy=False) for name, dtype in self._output_dtypes.items()
         }
-        for name, output in self._program.writes.items():
+        for name, output in self._method.writes.items():
             if name in inputs:
                 np.copyto(inputs[name], outputs[output])
         return outputs
 
-    def _step(self, values: Raw) -> tuple[Values, Raw]:
-        values.update(self._weights)
-        if self._program.takes_seed:
-            values[SEED.name] = np.random.randint(2**60, size=1, dtype=np.int64)
-        if self._closed.is_set():
-            raise DeviceError("This model has been closed. Load it again.")
+    def _step(self, inputs: Raw) -> tuple[Values, Raw]:
+        """The next state, and all outputs."""
+        self._require_open()
         try:
-            for engine in self._engines:
-                values.update(written := engine(values))
-                self._program.check(written)
+            values = execute(self._method, self._device, inputs)
+        except KeyError:  # another thread has closed it, and taken the weights away
+            self._require_open()
+            raise
         finally:
             if self._closed.is_set():  # by another thread, perhaps before this call loaded the engine again
-                self._unload()
-        return {name: values[output] for name, output in self._next.items()}, self._program.trim(values)
+                self._device.close()
+        return {name: values[output] for name, output in self._method.next_state.items()}, values
+
+    def _require_open(self) -> None:
+        if self._closed.is_set():
+            raise DeviceError("This model has been closed. Load it again.")
 
     def reset(self) -> None:
         """Go back to the state that the model had when it was converted."""
@@ -135,12 +158,7 @@ class Runner:
         """Wait for calls under way, and free the memory on the GPU and the pinned memory."""
         self._closed.set()
         self._state.reset()
-        self._weights.clear()
-        self._unload()
-
-    def _unload(self) -> None:
-        for engine in self._engines:
-            engine.close()
+        self._device.close()
 
     def __enter__(self) -> Runner:
         return self
@@ -166,8 +184,8 @@ class Runner:
                     f"Input {name!r} is {array.dtype}, but the engine takes {dtype}. "
                     f"Convert it: array.astype('{dtype}')"
                 )
-        bind_axes(self._program, {name: array.shape for name, array in {**inputs, **self._initial}.items()})
-        for name in self._program.writes.keys() & inputs.keys():
+        bind_axes(self._method, {name: array.shape for name, array in {**inputs, **self._initial}.items()})
+        for name in self._method.writes.keys() & inputs.keys():
             written = inputs[name]
             if not written.flags.writeable or any(
                 np.shares_memory(written, array) for other, array in inputs.items() if other != name

@@ -29,8 +29,8 @@ class State(Generic[_T]):
             self._values = None
 
     def fork(self) -> State[_T]:
-        with self._turn:
-            return State(self._values)
+        return State(self.peek())
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return State, (self._values,)
+    def peek(self) -> _T | None:
+        with self._turn:
+            return self._values

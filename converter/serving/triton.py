@@ -58,28 +58,28 @@ def export_triton(
     target = Path(repository).expanduser() / _name(name, source)
     notes = []
     backend = "tensorrt"
-    if reason := triton_config.why_python(program):
+    if reason := triton_config.why_python(program.main):
         backend = "python"
         notes.append(f"The server's Python needs trt-converter and pycuda, as {reason}.")
     elif program.engines[0].version_compatible:
         notes.append("Start the server with --backend-config=tensorrt,version-compatible=true.")
-    for binding in triton_config.unsupported(program, backend):
+    for binding in triton_config.unsupported(program.main, backend):
         raise InputError(
             f"Triton's {backend} backend cannot carry {binding.name!r}, which is {binding.dtype}. "
             "Convert a model that takes and returns float32 or float16."
         )
     if batching is not False:
-        reason = triton_config.why_no_batch_axis(program)
+        reason = triton_config.why_no_batch_axis(program.main)
         if reason and batching:
             raise InputError(
                 f"Requests cannot be batched: {reason}. Leave out --batching, or convert the model with a "
                 "dynamic first axis, from 1 up, that all inputs and outputs share."
             )
-        if not reason and not batching and program.inputs[0].shape[0] not in program.independent:
+        if not reason and not batching and program.main.inputs[0].shape[0] not in program.main.independent:
             reason = "one row of a batch may affect another. If it never does, pass --batching"
         batching = reason is None
         notes += [f"Requests are not batched: {reason}."] if reason else []
-    config = triton_config.config(program, target.name, backend, batching)
+    config = triton_config.config(program.main, target.name, backend, batching)
     try:
         _check_target(target, source, force)
         _write(target, program, backend, config)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from ..core.program import Binding, Program
-from ..runtime.saved import additions
+from ..core.ports import Port
+from ..core.program import Method
 
 _TYPES = {
     "float64": "FP64",
@@ -21,24 +21,34 @@ _TYPES = {
 }
 
 
-def why_python(program: Program) -> str | None:
+def why_python(method: Method) -> str | None:
     """Why Triton's own `tensorrt` backend cannot serve a program exactly. None if it can."""
-    if len(program.engines) != 1:
-        return f"the model has {len(program.engines)} engines"
-    engine = program.engines[0]
+    if len(method.engines) != 1:
+        return f"the model has {len(method.engines)} engines"
+    engine = method.engines[0]
     if engine.backend != "tensorrt":
         return "Triton's tensorrt backend does not load TensorRT-RTX engines"
-    if program.guards:
+    if method.guards:
         return "the model has conditions on its sizes, which only our runtime checks"
-    if program.lengths:
+    if method.padding:
         return "the engine pads its outputs, which only our runtime cuts to their length"
-    if program.takes_seed:
+    if method.takes_seed:
         return "the engine draws random numbers, for which our runtime gives it a seed on each call"
-    if added := [name for name in additions.used(program) if name != "version_compatible"]:
-        return f"the model has {added[0].replace('_', ' ')}, which only our runtime knows of"
+    ours = {
+        "checks": method.checks,
+        "assignments": method.calling and method.calling["result"].get("assigns"),
+        "state": method.next_state,
+        "swappable weights": method.swappable,
+        "float64 outputs": any(port.widened for port in method.outputs),
+        "outputs that overwrite its inputs": engine.in_place,
+        "a budget for the GPU": engine.capped or engine.sweep,
+        "profiles": engine.profiles,
+    }
+    for feature in filter(ours.get, ours):
+        return f"the model has {feature}, which only our runtime knows of"
     if engine.weight_budget is not None:
         return "the engine streams its weights"
-    bindings = program.inputs + program.outputs
+    bindings = method.inputs + method.outputs
     if {(b.name, b.dtype) for b in bindings} != {(b.name, b.dtype) for b in engine.inputs + engine.outputs}:
         return "the engine's tensors differ from the model's"
     if any(not binding.shape or 0 in binding.shape for binding in bindings):
@@ -46,27 +56,27 @@ def why_python(program: Program) -> str | None:
     return None
 
 
-def unsupported(program: Program, backend: str) -> list[Binding]:
+def unsupported(method: Method, backend: str) -> list[Port]:
     """The tensors whose dtype a backend cannot carry. The Python backend has no NumPy view of bfloat16."""
     types = _TYPES.keys() - ({"bfloat16"} if backend == "python" else set())
-    return [binding for binding in program.arguments + program.results if binding.dtype not in types]
+    return [binding for binding in method.arguments + method.results if binding.dtype not in types]
 
 
-def why_no_batch_axis(program: Program) -> str | None:
+def why_no_batch_axis(method: Method) -> str | None:
     """Why requests cannot be joined along their first axis, as far as shapes tell. None if they can."""
-    if program.state:
+    if method.next_state:
         return "each request belongs to a sequence with a state of its own"
-    axis = next((binding.shape[0] for binding in program.inputs if binding.shape), None)
+    axis = next((binding.shape[0] for binding in method.inputs if binding.shape), None)
     if not isinstance(axis, str):
         return "the first axis of the input is fixed"
-    for binding in program.inputs + program.outputs:
+    for binding in method.inputs + method.outputs:
         if binding.shape[:1] != (axis,):
             return f"{binding.name!r} does not start with the axis {axis!r}"
         if any(_mentions(str(size), axis) for size in binding.shape[1:]):
             return f"another axis of {binding.name!r} depends on {axis!r}"
-    if program.axes[axis].min > 1:
+    if method.axes[axis].min > 1:
         return f"the axis {axis!r} cannot be 1"
-    if any(_mentions(guard.condition, axis) for guard in program.guards):
+    if any(_mentions(guard.condition, axis) for guard in method.guards):
         return f"the model has a condition on the size of {axis!r}"
     return None
 
@@ -75,12 +85,12 @@ def _mentions(expression: str, axis: str) -> bool:
     return axis in re.findall(r"\w+", expression)
 
 
-def config(program: Program, name: str, backend: str, batching: bool) -> str:
+def config(method: Method, name: str, backend: str, batching: bool) -> str:
     """The text of `config.pbtxt`. With no `instance_group`, Triton puts one instance on every GPU."""
     # With any other max_batch_size Triton may turn dynamic batching on by itself.
-    limit = program.axes[str(program.inputs[0].shape[0])].max if batching else 0
+    limit = method.axes[str(method.inputs[0].shape[0])].max if batching else 0
     lines = [f"name: {_quoted(name)}", f"backend: {_quoted(backend)}", f"max_batch_size: {limit}"]
-    for role, bindings in ("input", program.arguments), ("output", program.results):
+    for role, bindings in ("input", method.arguments), ("output", method.results):
         for binding in bindings:
             sizes = binding.shape[1:] if batching else binding.shape
             dims = [size if isinstance(size, int) and size > 0 else -1 for size in sizes]
@@ -94,7 +104,7 @@ def config(program: Program, name: str, backend: str, batching: bool) -> str:
             ]
     if batching:
         lines.append("dynamic_batching {}")
-    if program.state:
+    if method.next_state:
         lines += [
             "sequence_batching {",
             "  max_sequence_idle_microseconds: 60000000",

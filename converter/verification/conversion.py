@@ -17,11 +17,11 @@ from ..capture.failures import run_eagerly
 from ..capture.inputs import Inputs
 from ..core.errors import ConversionError, InputError, VerificationError, warn
 from ..core.options import Options
-from ..core.program import Program
+from ..core.program import Method
 from ..core.report import Verification
 from ..passes.precision.ops import is_quantized
 from ..passes.precision.summary import float_format
-from ..runtime.module.execution import Executor
+from ..runtime.module.loaded import LoadedProgram
 from . import sets
 from .comparison import Comparison
 from .kernels import compare_on_gpu, faulty_fusion
@@ -41,19 +41,19 @@ _ACCUMULATE = (
 )
 
 
-def reference_for(captured: Capture, program: Program, original: Reference) -> Reference:
+def reference_for(captured: Capture, method: Method, original: Reference) -> Reference:
     module = captured.graph
     return (
-        Quantized(module, captured.signature.output_names, program, original)
+        Quantized(module, captured.signature.output_names, method, original)
         if is_quantized(module)
         else original
     )
 
 
 class _Graph:
-    def __init__(self, captured: Capture, options: Options, program: Program) -> None:
+    def __init__(self, captured: Capture, options: Options, method: Method) -> None:
         self._captured, self._options = captured, options
-        self.opaque = any(e.network and simulator.missing(e.network) for e in program.engines)
+        self.opaque = any(e.network and simulator.missing(e.network) for e in method.engines)
 
     def values_at_fault(self, tensors: Tensors) -> bool:
         return values_at_fault(self._captured.traced, tensors)
@@ -72,31 +72,31 @@ def _failure(problem: str, layers: Comparison) -> VerificationError:
 
 
 def verify_conversion(
-    executor: Executor, original: Reference, captured: Capture, options: Options
+    loaded: LoadedProgram, original: Reference, captured: Capture, options: Options
 ) -> Verification:
     """Check the engines that were made from `captured`. A mismatch raises, with a table of the layers."""
     inputs, format = captured.inputs, float_format(captured.graph, options.tf32)
-    reference = reference_for(captured, executor.program, original)
-    graph = _Graph(captured, options, executor.program)
+    reference = reference_for(captured, loaded.method, original)
+    graph = _Graph(captured, options, loaded.method)
     try:
-        checked = verify(executor, reference, inputs, format, graph, options.fp32_accumulation)
-        allowed = format_of(executor, format, options.fp32_accumulation)
+        checked = verify(loaded, reference, inputs, format, graph, options.fp32_accumulation)
+        allowed = format_of(loaded, format, options.fp32_accumulation)
         if allowed.half_sums and checked.error > allowed.floor and not graph.opaque:
             # What is allowed to the kernels must not hide a fault in the network.
-            simulated = _Answering(executor.program, executor.simulate, on_gpu=False)
+            simulated = _Answering(loaded, loaded.simulate, on_gpu=False)
             verify(simulated, reference, inputs, format, graph, shapes=1)
     except VerificationError as error:
         if error.tensors is not None:
             with _adding_to(error):
                 error.comparison = compare_layers(captured, options, error.tensors)
             with _adding_to(error):
-                _blame_the_rest(error, executor, reference, captured, options)
+                _blame_the_rest(error, loaded, reference, captured, options)
         raise
     quantized, limit = reference is not original, options.max_error
     if not quantized and limit is None:
         return checked
 
-    tensors, found = _distance(executor, original, inputs, captured.held_out)
+    tensors, found = _distance(loaded, original, inputs, captured.held_out)
     layers = functools.cache(lambda: graph.layers(tensors))
     if quantized:
         note = "in the simulator, each layer also matches on its own inputs"
@@ -106,7 +106,7 @@ def verify_conversion(
             raise _failure(f"The converted model does not match {reference.label}.", layers())
         checked = dataclasses.replace(checked, notes=(*checked.notes, note))
     if limit is not None and not found <= limit:
-        closer = f" {_ACCUMULATE}" * format_of(executor, format, options.fp32_accumulation).half_sums
+        closer = f" {_ACCUMULATE}" * format_of(loaded, format, options.fp32_accumulation).half_sums
         raise _failure(_too_far(found, limit) + closer, layers())
     if limit is None and found > FAR:
         warn(
@@ -132,27 +132,30 @@ def check_range(captured: Capture) -> None:
 
 
 def verify_distance(
-    executor: Executor, original: Reference, inputs: Inputs, limit: float | None
+    loaded: LoadedProgram, original: Reference, inputs: Inputs, limit: float | None
 ) -> Verification:
     """For a quantized model whose graph is no longer there."""
     limit = UNRELATED if limit is None else limit
-    _, found = _distance(executor, original, inputs)
+    _, found = _distance(loaded, original, inputs)
     if not found <= limit:
         raise VerificationError(f"{_too_far(found, limit)} Give inputs like those it was calibrated on.")
     note = "it is quantized, so only its distance from the original was checked"
-    ran_on = "engine" if executor.on_gpu() else "simulator"
+    ran_on = "engine" if loaded.on_gpu() else "simulator"
     return Verification(ran_on, original.label, found, limit, 1, (note,), distance=found)
 
 
 def _distance(
-    executor: Executor, original: Reference, inputs: Inputs, held_out: Sequence[Sequence[torch.Tensor]] = ()
+    loaded: LoadedProgram,
+    original: Reference,
+    inputs: Inputs,
+    held_out: Sequence[Sequence[torch.Tensor]] = (),
 ) -> tuple[Tensors, float]:
     """Inputs of the usual shape, and the distance on them. After tuning, that over all it held out."""
 
     def measure(tensors: Tensors) -> float:
-        with same_draws(executor.program):
-            wanted, got = original(tensors), executor.compute(tensors)
-        return sets.distance(executor.program, got, wanted)
+        with same_draws(loaded.program):
+            wanted, got = original(tensors), loaded.compute(tensors)
+        return sets.distance(loaded.method, got, wanted)
 
     if not held_out:
         return first_accepted(measure, inputs, inputs.sizes("opt"))
@@ -165,11 +168,12 @@ def _too_far(found: float, limit: float) -> str:
     return f"The converted model is too far from the original: distance {found:.2g}, limit {limit:.2g}."
 
 
-class _Answering(Executor):
+class _Answering(LoadedProgram):
     """A program whose outputs come from elsewhere than its engines."""
 
-    def __init__(self, program: Program, answer: Callable[[Tensors], Tensors], on_gpu: bool) -> None:
-        self.program, self._answer, self._on_gpu = program, answer, on_gpu
+    def __init__(self, loaded: LoadedProgram, answer: Callable[[Tensors], Tensors], on_gpu: bool) -> None:
+        self.program, self.method = loaded.program, loaded.method
+        self._answer, self._on_gpu = answer, on_gpu
 
     def on_gpu(self) -> bool:
         return self._on_gpu
@@ -179,23 +183,23 @@ class _Answering(Executor):
 
 
 def _blame_the_rest(
-    error: VerificationError, executor: Executor, reference: Reference, captured: Capture, options: Options
+    error: VerificationError, loaded: LoadedProgram, reference: Reference, captured: Capture, options: Options
 ) -> None:
     """Add the table to the message, or say what it cannot show."""
-    layers, tensors, program = error.comparison, error.tensors, executor.program
+    layers, tensors, method = error.comparison, error.tensors, loaded.method
     assert tensors is not None
-    format = format_of(executor, float_format(captured.graph, options.tf32), options.fp32_accumulation)
+    format = format_of(loaded, float_format(captured.graph, options.tf32), options.fp32_accumulation)
 
     def right(answer: Callable[[Tensors], Tensors], on_gpu: bool) -> bool:
         allowed = format if on_gpu else FORMATS[format.name]
-        verdicts = compare(_Answering(program, answer, on_gpu), reference, tensors, captured.inputs, allowed)
+        verdicts = compare(_Answering(loaded, answer, on_gpu), reference, tensors, captured.inputs, allowed)
         return not any(verdict.problem for verdict in verdicts.values())
 
     def right_on_gpu(outputs: Tensors) -> bool:
-        outputs = program.trim(outputs)
-        return right(lambda given: outputs if given is tensors else executor.simulate(given), True)
+        outputs = method.trim(outputs)
+        return right(lambda given: outputs if given is tensors else loaded.simulate(given), True)
 
-    if executor.on_gpu() and right(executor.simulate, False):
+    if loaded.on_gpu() and right(loaded.simulate, False):
         _append(
             error,
             "The engine ran on the GPU. The simulator shows no fault in the same network, so the "

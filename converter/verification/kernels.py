@@ -14,8 +14,8 @@ from collections.abc import Callable, Sequence
 from ..capture import Capture
 from ..core import progress
 from ..core.options import Options
+from ..core.ports import Binding
 from ..core.profile import Profile
-from ..core.program import Binding
 from ..core.text import dtype_name
 from ..ir.graph import op_name, origin
 from ..runtime import cuda_torch

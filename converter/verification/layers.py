@@ -24,7 +24,7 @@ from ..backend.lowering import Network, Tensor, lower
 from ..capture import Capture
 from ..core.errors import ConversionWarning
 from ..core.options import Options
-from ..core.program import SEED
+from ..core.ports import SEED
 from ..ir import meta, private
 from ..ir.extensions import fp32_sources
 from ..ir.generator import SHARED_SEED

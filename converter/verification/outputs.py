@@ -14,10 +14,10 @@ import torch
 from ..capture.inputs import Inputs
 from ..core import progress
 from ..core.errors import InputError, VerificationError, warn
-from ..core.program import Program
+from ..core.program import Method
 from ..core.report import Verification
 from ..runtime.checks import bind_axes, check_shapes
-from ..runtime.module.execution import Executor
+from ..runtime.module.loaded import LoadedProgram
 from . import sets
 from .judge import FEW, Verdict, judge
 from .quantized import Quantized
@@ -43,7 +43,7 @@ class Graph(Protocol):
 
 
 def verify(
-    executor: Executor,
+    loaded: LoadedProgram,
     reference: Reference,
     inputs: Inputs,
     precision: str,
@@ -55,10 +55,10 @@ def verify(
     verdicts: list[tuple[str, Verdict]] = []
     left_out: dict[str, Unsuited] = {}
     by_layers, count = [], 0
-    format = format_of(executor, precision, fp32_accumulation)
-    run = functools.partial(compare, executor, reference, inputs=inputs, format=format)
+    format = format_of(loaded, precision, fp32_accumulation)
+    run = functools.partial(compare, loaded, reference, inputs=inputs, format=format)
     with progress.step("Verifying"):
-        for seed, sizes in enumerate(itertools.islice(_sizes_to_try(executor, inputs), shapes)):
+        for seed, sizes in enumerate(itertools.islice(_sizes_to_try(loaded, inputs), shapes)):
             given = ", ".join(f"{name}: {shape}" for name, shape in inputs.shapes(sizes).items())
             try:
                 tensors, found = first_accepted(run, inputs, sizes, seed)
@@ -67,8 +67,8 @@ def verify(
                     raise InputError(*error.args) from None
                 left_out[given] = error
                 continue
-            if seed == 0 and executor.program.initial:
-                tensors, found = _in_a_row(run, reference, executor.program, inputs, tensors, found)
+            if seed == 0 and loaded.method.next_state:
+                tensors, found = _in_a_row(run, reference, loaded.method, inputs, tensors, found)
             if problems := [f"  {name!r} {v.problem}" for name, v in found.items() if v.problem]:
                 raise VerificationError(
                     f"The converted model does not match {reference.label} in {precision} ({given}):\n"
@@ -81,7 +81,7 @@ def verify(
             count += 1
     if not count:
         raise InputError(*next(iter(left_out.values())).args)
-    for name in (binding.name for binding in executor.program.outputs if "?" in binding.shape):
+    for name in (binding.name for binding in loaded.method.outputs if "?" in binding.shape):
         if all(verdict.empty for output, verdict in verdicts if output == name):
             verdicts.append(
                 (name, Verdict(0, 0, weakness="is empty in PyTorch too, so the check says little"))
@@ -99,7 +99,7 @@ def verify(
     passed = [verdict for _, verdict in verdicts if verdict.error <= verdict.limit]
     worst = max(passed, key=lambda verdict: (verdict.unchecked, verdict.error), default=Verdict(0, 0))
     return Verification(
-        "engine" if executor.on_gpu() else "simulator",
+        "engine" if loaded.on_gpu() else "simulator",
         reference.label,
         worst.error,
         worst.limit,
@@ -113,7 +113,7 @@ def verify(
 def _in_a_row(
     run: Callable[[Tensors], dict[str, Verdict]],
     reference: Reference,
-    program: Program,
+    method: Method,
     inputs: Inputs,
     tensors: Tensors,
     found: dict[str, Verdict],
@@ -123,7 +123,7 @@ def _in_a_row(
         if any(verdict.problem for verdict in found.values()):
             break
         left = reference(tensors)
-        state = {name: left[program.writes[name]].to(tensors[name].dtype) for name in program.initial}
+        state = {name: left[method.writes[name]].to(tensors[name].dtype) for name in method.next_state}
         found = run(tensors := varied(tensors, inputs, seed) | state)
     return tensors, found
 
@@ -138,13 +138,13 @@ class _Call:
 
 
 def compare(
-    executor: Executor, reference: Reference, tensors: Tensors, inputs: Inputs, format: Format
+    loaded: LoadedProgram, reference: Reference, tensors: Tensors, inputs: Inputs, format: Format
 ) -> dict[str, Verdict]:
     """A verdict on each output, for one call."""
-    drawn = functools.partial(same_draws, executor.program)
+    drawn = functools.partial(same_draws, loaded.program)
     if isinstance(reference, Quantized):
         with drawn():
-            return reference.verdicts(executor.compute, tensors, format)
+            return reference.verdicts(loaded.compute, tensors, format)
 
     def call(tensors: Tensors, kept: Callable[[Tensors], Tensors] = dict) -> _Call:
         def rounded(seed: int | None) -> Tensors:
@@ -154,10 +154,10 @@ def compare(
         with drawn():
             want = kept(reference(tensors))
         with drawn():
-            return _Call(kept(executor.compute(tensors)), want, functools.cache(rounded))
+            return _Call(kept(loaded.compute(tensors)), want, functools.cache(rounded))
 
     calls = [call(tensors)]
-    verdicts, as_sets = _verdicts(calls[0], executor.program, format)
+    verdicts, as_sets = _verdicts(calls[0], loaded.method, format)
     # A limit that is drawn from a few elements is noise, in either direction.
     doubted = [
         name
@@ -175,13 +175,13 @@ def compare(
     return verdicts
 
 
-def _verdicts(call: _Call, program: Program, format: Format) -> tuple[dict[str, Verdict], set[str]]:
+def _verdicts(call: _Call, method: Method, format: Format) -> tuple[dict[str, Verdict], set[str]]:
     """On each output, and which of them were compared as sets of rows."""
     paired: dict[str, Verdict] = {}
-    for group in sets.of_varying_length(program, call.want):
+    for group in sets.of_varying_length(method, call.want):
         paired |= sets.judge_rows(group, call.got, call.want, call.rounded, format)
     plain = {name: _judge([call], name, format) for name in call.want if name not in paired}
-    for group in sets.ranked(program, call.want, plain):
+    for group in sets.ranked(method, call.want, plain):
         if not group.axes.keys() & paired:
             paired |= sets.judge_rows(group, call.got, call.want, call.rounded, format, guessed=True)
     return {name: (plain | paired)[name] for name in call.want}, set(paired)
@@ -199,26 +199,26 @@ def _judge(calls: Sequence[_Call], name: str, format: Format) -> Verdict:
     return judge(got, want, lambda seed: joined(lambda call: call.rounded(seed)), format)
 
 
-def format_of(executor: Executor, precision: str, fp32_accumulation: bool = False) -> Format:
+def format_of(loaded: LoadedProgram, precision: str, fp32_accumulation: bool = False) -> Format:
     """The coarsest of the precision that was asked for and of the model's own."""
-    program = executor.program
-    own = [_FORMAT_OF.get(binding.dtype, "fp32") for binding in (*program.outputs, *program.inputs)]
+    method = loaded.method
+    own = [_FORMAT_OF.get(binding.dtype, "fp32") for binding in (*method.outputs, *method.inputs)]
     format = min((FORMATS[name] for name in (precision, *own)), key=lambda format: format.bits)
-    return format.in_kernels() if executor.on_gpu() and not fp32_accumulation else format
+    return format.in_kernels() if loaded.on_gpu() and not fp32_accumulation else format
 
 
-def _sizes_to_try(executor: Executor, inputs: Inputs) -> Iterator[dict[str, int]]:
+def _sizes_to_try(loaded: LoadedProgram, inputs: Inputs) -> Iterator[dict[str, int]]:
     def allowed(sizes: dict[str, int]) -> bool:
         try:
-            bind_axes(executor.program, inputs.shapes(sizes))
+            bind_axes(loaded.method, inputs.shapes(sizes))
         except InputError:
             return False
         return True
 
     ends = [inputs.sizes(end) for end in ("opt", "min", "max")]
-    unguarded = dataclasses.replace(executor.program, guards=())
+    unguarded = dataclasses.replace(loaded.method, guards=())
     for sizes in (ends[1], ends[2]):
-        check_shapes(unguarded if any(map(allowed, ends)) else executor.program, inputs.shapes(sizes))
+        check_shapes(unguarded if any(map(allowed, ends)) else loaded.method, inputs.shapes(sizes))
     # Odd sizes find what round ones hide. They are kept small, as the largest shape is tried anyway.
     steps = ({n: min(r.min + step, r.max) for n, r in inputs.axes.items()} for step in range(1, 65))
     inside = [sizes for sizes in steps if sizes not in ends and allowed(sizes)]

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import torch
 from torch import fx
 
-from ..core.program import Program
+from ..core.program import Method
 from ..ir import meta
 from ..passes.evaluate import Compute, Run, in_fp32, widen
 from ..passes.precision.distance import distance
@@ -41,9 +41,9 @@ class Quantized:
     label = "the quantized graph in PyTorch"
 
     def __init__(
-        self, module: fx.GraphModule, outputs: Sequence[str], program: Program, original: Reference
+        self, module: fx.GraphModule, outputs: Sequence[str], method: Method, original: Reference
     ) -> None:
-        self._module, self._outputs, self._program, self._original = module, outputs, program, original
+        self._module, self._outputs, self._method, self._original = module, outputs, method, original
 
     def __call__(self, tensors: Tensors, rounding: Rounding | None = None) -> Tensors:
         return self._run(tensors, in_fp32)
@@ -59,15 +59,15 @@ class Quantized:
 
     def _run(self, tensors: Tensors, compute: Compute) -> Tensors:
         values = dict(zip(self._outputs, Run(self._module, tensors.values(), compute).outputs()))
-        self._program.trim(values)
-        return {output.name: values[output.name] for output in self._program.outputs}
+        self._method.trim(values)
+        return {output.name: values[output.name] for output in self._method.outputs}
 
     def _judge(self, got: Tensors, compute: Compute, tensors: Tensors, format: Format) -> dict[str, Verdict]:
         wanted = self._run(tensors, compute)
         tipped = functools.cache(lambda seed: self._run(tensors, _tipping(compute, format, seed)))
         subject = "" if compute is in_fp32 else ", before quantization,"
         verdicts: dict[str, Verdict] = {}
-        for group in sets.of_varying_length(self._program, wanted):
+        for group in sets.of_varying_length(self._method, wanted):
             verdicts |= sets.judge_rows(
                 group, got, wanted, lambda seed: tipped(1 if seed is None else seed), format
             )

@@ -14,14 +14,19 @@ from ..ir.graph import bind_schema, written_arguments
 from ..ir.random import DEFINITIONS
 from ..ir.traits import may_draw
 from ..runtime.module import torch_piece
-from ..runtime.module.execution import Executor
+from ..runtime.module.loaded import LoadedProgram
 
 
 @contextlib.contextmanager
 def same_draws(program: Program) -> Iterator[None]:
     """Around one run of either. The caller's generators are left as they were."""
-    ops = [op for step in program.steps if isinstance(step, TorchPiece) for op in torch_piece.operators(step)]
-    if program.takes_seed or has_random_fills(program) or any(map(may_draw, ops)):
+    ops = [
+        op
+        for step in program.main.steps
+        if isinstance(step, TorchPiece)
+        for op in torch_piece.operators(step)
+    ]
+    if program.main.takes_seed or has_random_fills(program) or any(map(may_draw, ops)):
         with shared_draws():
             yield
     else:
@@ -44,10 +49,10 @@ def has_random_fills(program: Program) -> bool:
     """Whether an engine has TensorRT's own, as from a user's rule or an earlier release."""
     layers = (layer for engine in program.engines if engine.network for layer in engine.network.layers)
     found = any(layer.kind == "FILL" and layer["operation"] != "LINSPACE" for layer in layers)
-    return (found and not program.takes_seed) or bool(program.report and program.report.get("draws"))
+    return (found and not program.main.takes_seed) or bool((program.metadata.report or {}).get("draws"))
 
 
-class Comparable(Executor):
+class Comparable(LoadedProgram):
     """On a GPU, the draws of TensorRT's fills cannot be chosen. So a program with those is simulated."""
 
     def on_gpu(self) -> bool:

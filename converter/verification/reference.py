@@ -14,7 +14,7 @@ from ..capture.copying import private_copy
 from ..capture.failures import run_eagerly
 from ..capture.inputs import Inputs
 from ..core.errors import InputError, VerificationError
-from ..core.program import Program
+from ..core.program import Method
 from ..ir import private, structure
 from ..ir.graph import HALF_DTYPES
 from .rounding import Rounding
@@ -33,10 +33,10 @@ class Reference(Protocol):
 
 class Eager:
     def __init__(
-        self, model: nn.Module, inputs: Inputs, program: Program, device: torch.device | None = None
+        self, model: nn.Module, inputs: Inputs, method: Method, device: torch.device | None = None
     ) -> None:
         """Runs on `device` for as long as that has room, else on the CPU."""
-        self._model, self._inputs, self._program, self._device = model, inputs, program, device
+        self._model, self._inputs, self._method, self._device = model, inputs, method, device
         self.label = "PyTorch on the CPU"
 
     def __call__(self, tensors: Tensors, rounding: Rounding | None = None) -> Tensors:
@@ -69,10 +69,10 @@ class Eager:
         result = run_eagerly(model, self._inputs, tensors, rounding)
         outputs: Tensors = {}
         try:
-            structure.match(self._program.calling["result"], result, outputs, ("the result",))
+            structure.match(self._method.calling["result"], result, outputs, ("the result",))
         except InputError as error:
             raise VerificationError(f"The model returns something else than was converted: {error}") from None
-        outputs |= {output: tensors[name] for name, output in self._program.writes.items()}
+        outputs |= {output: tensors[name] for name, output in self._method.writes.items()}
         return {name: torch.as_tensor(value).detach().cpu() for name, value in outputs.items()}
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..core.program import Program
+from ..core.program import Method
 from ..core.text import plural
 from ..passes.precision import distance as plain
 from ..passes.precision.distance import errors
@@ -71,22 +71,22 @@ class Group:
         )
 
 
-def of_varying_length(program: Program, want: Tensors) -> list[Group]:
+def of_varying_length(method: Method, want: Tensors) -> list[Group]:
     """Those that share a count. Without one, as from PyTorch pieces, those of one length in one container."""
     groups: dict[object, dict[str, int]] = {}
-    for binding in program.outputs:
+    for binding in method.outputs:
         name, unknown = binding.name, [axis for axis, size in enumerate(binding.shape) if size == "?"]
         if name in want and len(unknown) == 1 and want[name].ndim == len(binding.shape):
-            length = program.lengths.get(name)
+            length = binding.lengths[0] if binding.lengths else None
             key = length.count if length else (*re.findall(r"^.*_\d+_", name), want[name].shape[unknown[0]])
             groups.setdefault(key, {})[name] = unknown[0]
     return [Group(axes) for axes in groups.values()]
 
 
-def ranked(program: Program, want: Tensors, verdicts: Mapping[str, Verdict]) -> Iterator[Group]:
+def ranked(method: Method, want: Tensors, verdicts: Mapping[str, Verdict]) -> Iterator[Group]:
     """Guesses at the rows of outputs that have a fixed length, as a detector's best or padded ones do."""
-    networks = [engine.network for engine in program.engines]
-    if len(networks) == len(program.steps) and not any(
+    networks = [engine.network for engine in method.engines]
+    if len(networks) == len(method.steps) and not any(
         network is None or any(layer.kind in ("TOPK", "NMS") for layer in network.layers)
         for network in networks
     ):
@@ -272,10 +272,10 @@ def judge_rows(
     return verdicts | dict.fromkeys(weak, UNCOMPARED)
 
 
-def distance(program: Program, got: Tensors, want: Tensors) -> float:
+def distance(method: Method, got: Tensors, want: Tensors) -> float:
     """The largest of an output. Where rows are paired, each that lacks a partner counts as an error of 1."""
     found = {name: plain.distance(got[name], tensor) for name, tensor in want.items()}
-    for group in of_varying_length(program, want):
+    for group in of_varying_length(method, want):
         if group.fits(got, want) and any(found[name] for name in group.axes):
             pairs = _Wanted(group, want).pair(got)
             rows = max(pairs.counts)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 import pickle
 import sys
 
@@ -131,7 +130,6 @@ def test_limits_are_clear_errors():
 def test_it_saves_and_loads(kind, tmp_path):
     model, m = converted(kind)
     m.save(tmp_path, simulation=True)
-    assert json.loads((tmp_path / "model.json").read_text())["format_version"] == 2
     same(converter.load(tmp_path).simulated(), model)
     same(pickle.loads(pickle.dumps(m)).simulated(), model)
     with pytest.raises(InputError, match=r"converter\.load"):

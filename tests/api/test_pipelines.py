@@ -1,7 +1,6 @@
 """Converted modules in the place of the originals, inside other libraries' pipelines."""
 
 import copy
-import json
 import pickle
 
 import pytest
@@ -43,7 +42,6 @@ def test_it_answers_as_the_model_does(via, tmp_path):
     model, x = Codec(), torch.randn(3, 2)
     (m := to_trt(model, x)).save(tmp_path, simulation=True)
     assert m.up[0].in_features == 2
-    assert json.loads((tmp_path / "model.json").read_text())["format_version"] == 1
     m = {"itself": m, "pickle": pickle.loads(pickle.dumps(m)), "load": converter.load(tmp_path)}[via]
     m = m.simulated()
     assert m.to("cpu").eval() is m and (m.dtype, m.device.type) == (torch.float32, "cpu")

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,7 +16,6 @@ def test_one_engine_with_one_copy_of_the_weights(tmp_path):
     assert len(m.engines) == 1 and m.report.weight_bytes < 1.5 * whole.report.weight_bytes
     assert m.report.activation_bytes < whole.report.activation_bytes / 2
     m.save(tmp_path, simulation=True)
-    assert json.loads((tmp_path / "model.json").read_text())["format_version"] == 2
     for shape in ((16, 8, 64), (2, 256, 64), (1, 7, 64)):
         assert_matches(load(tmp_path), model, torch.randn(shape))
     with pytest.raises(ConversionError, match="from profiles="):

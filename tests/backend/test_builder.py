@@ -8,8 +8,8 @@ from converter.backend.engine import with_kernels
 from converter.core import _trt
 from converter.core.errors import BuildError, DeviceError
 from converter.core.options import Options
+from converter.core.ports import Binding
 from converter.core.profile import Profile
-from converter.core.program import Binding
 from tests.fake_device.trt_runtime import ACTIVATION_BYTES
 from tests.runtime import programs
 

@@ -43,7 +43,7 @@ def _seed():
 
 def layout(m):
     """A letter for each step: E for an engine, P for PyTorch."""
-    return "".join("P" if isinstance(step, TorchPiece) else "E" for step in m._executor.program.steps)
+    return "".join("P" if isinstance(step, TorchPiece) else "E" for step in m._loaded.method.steps)
 
 
 def kept(m):
@@ -142,7 +142,7 @@ print(len(m.report.fallbacks), m.simulate(torch.linspace(-1, 2, 32).reshape(2, 4
 def test_a_saved_piece_can_name_only_tensor_operators(three, tmp_path, target):
     three[0].save(tmp_path)
     document = json.loads((tmp_path / "model.json").read_text())
-    document["steps"][1]["graph"]["calls"][0]["call"][0] = target
+    document["methods"]["forward"]["steps"][1]["graph"]["calls"][0]["call"][0] = target
     (tmp_path / "model.json").write_text(json.dumps(document))
     with pytest.raises(FormatError, match="damaged"):
         load(tmp_path)
@@ -418,7 +418,7 @@ def test_an_operator_that_belies_its_fake_never_reaches_an_engine():
 
 def test_pieces_follow_the_device():
     m, _ = split(Layers(lambda x, a, b: a(x + torch.rand(4))), (3, 4), ["a", "aten.add"], verify=False)
-    (piece,) = m._executor.program.steps
+    (piece,) = m._loaded.method.steps
     (result,) = Runner(piece)({"x": torch.empty(3, 4, device="meta")}, torch.device("meta")).values()
     assert result.is_meta
 

@@ -116,7 +116,7 @@ def test_the_saved_model_stays_within_the_budget_without_torch(on_host, fake_gpu
 def test_a_damaged_sweep_is_refused(on_host, tmp_path, damage):
     on_host.save(tmp_path)
     document = json.loads((tmp_path / "model.json").read_text())
-    damage(document["steps"][0]["sweep"])
+    damage(document["methods"]["forward"]["steps"][0]["sweep"])
     (tmp_path / "model.json").write_text(json.dumps(document))
     with pytest.raises(FormatError, match=r"steps\[0\]\.sweep"):
         load(tmp_path)

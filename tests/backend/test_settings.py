@@ -1,5 +1,4 @@
 import dataclasses
-import json
 
 import pytest
 import torch
@@ -114,10 +113,9 @@ def test_a_compatibility_setting_reaches_the_config_or_is_refused():
 
 def test_a_compatible_engine_loads_on_later_gpus_and_versions(tmp_path):
     with machine("h100", standard="10.16.1.11"):
-        program = to_trt(MODEL, SHAPE)._executor.program
+        program = to_trt(MODEL, SHAPE)._loaded.program
     engine = dataclasses.replace(program.engines[0], targets=(gpu.AMPERE_PLUS,), version_compatible=True)
-    store.save(dataclasses.replace(program, steps=(engine,)), saved := tmp_path / "saved")
-    assert json.loads((saved / "model.json").read_text())["format_version"] == 2
+    store.save(program.with_steps(lambda _: engine), saved := tmp_path / "saved")
     assert "version-compatible=true" in str(export_triton(saved, tmp_path / "repository"))
     x = torch.randn(SHAPE)
     with machine("rtx4090", standard="11.4.0.106") as fake:

@@ -1,14 +1,11 @@
 """Numbers read from tensors: what is asserted or assumed about them is checked on every call."""
 
-import json
-
 import pytest
 import torch
 from torch import tensor as T
 
 from converter import Input, InputError, load, to_trt, trace
 from converter.core.errors import CaptureError
-from converter.serving import export_triton
 from tests.cases.case import Fn
 from tests.support import assert_matches, converts
 
@@ -105,12 +102,8 @@ def test_a_refused_call_writes_nothing():
     assert torch.equal(x, X)
 
 
-def test_checks_are_saved_in_format_2_and_other_models_in_format_1(tmp_path):
+def test_checks_are_saved(tmp_path):
     converts(checked, X, T([5, 2])).save(tmp_path / "checked", simulation=True)
-    converts(torch.relu, X).save(tmp_path / "plain")
-    served = export_triton(tmp_path / "checked", tmp_path / "models").path / "1"
-    for folder, version in (tmp_path / "checked", 2), (served, 2), (tmp_path / "plain", 1):
-        assert json.loads((folder / "model.json").read_text())["format_version"] == version
     with pytest.raises(InputError, match="k % 2"):
         load(tmp_path / "checked").simulate(X, T([4, 2]))
 

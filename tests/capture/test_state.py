@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import functools
 import itertools
-import json
 import random
 import types
 
@@ -53,11 +52,6 @@ def follows(model, shape=(3,), calls=6, sizes=None, **options):
         x = torch.randn(size, generator=torch.Generator().manual_seed(seed)) * (1 + seed % 3)
         assert_matches(m, original, x)
     return m
-
-
-def saved_format(m, folder):
-    m.save(folder)
-    return json.loads((folder / "model.json").read_text())["format_version"]
 
 
 def _swap(self, x):
@@ -314,7 +308,6 @@ def test_what_changes_no_result_converts_without_state(name, tmp_path):
     assert not getattr(model, "n", 0) and not getattr(model, "seen", 0)
     for _ in range(3):
         assert_matches(m, model, torch.randn(3))
-    assert saved_format(m, tmp_path) == 1
 
 
 @pytest.mark.parametrize("warm", [False, True])

@@ -12,7 +12,8 @@ from torch import nn
 from converter.backend.kernels import in_pytorch
 from converter.capture import capture
 from converter.core import gpu
-from converter.core.program import Binding, Engine
+from converter.core.ports import Binding
+from converter.core.program import Engine
 from converter.runtime import cuda_torch, graphs, session
 from converter.verification.reference import float32_math
 

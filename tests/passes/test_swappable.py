@@ -85,7 +85,6 @@ def test_new_weights_need_no_build(converted, monkeypatch, tmp_path):
         verify(m, model, ROWS)
     (loaded := converter.load(tmp_path)).load_weights(model.state_dict())
     assert_matches(loaded, model, x)
-    assert json.loads((tmp_path / "model.json").read_text())["format_version"] == 2
 
 
 @pytest.mark.parametrize(
@@ -139,7 +138,7 @@ def test_calls_copy_no_weights_and_close_frees_them(fake_gpu, converted, tmp_pat
     m(x)
     assert (
         fake_gpu.contexts[0]._addresses["3.weight"]
-        == m._executor._weights.on(x.device)["3.weight"].data_ptr()
+        == m._loaded._weights["forward"].on(x.device)["3.weight"].data_ptr()
     )
     m.close()
     m.save(tmp_path)
@@ -154,7 +153,11 @@ def test_calls_copy_no_weights_and_close_frees_them(fake_gpu, converted, tmp_pat
 def test_a_damaged_description_is_refused(converted, tmp_path):
     converted[1].save(tmp_path)
     document = json.loads((tmp_path / "model.json").read_text())
-    next(binding for binding in document["steps"][0]["inputs"] if binding["name"] == "3.bias")["shape"] = [30]
+    next(
+        binding
+        for binding in document["methods"]["forward"]["steps"][0]["inputs"]
+        if binding["name"] == "3.bias"
+    )["shape"] = [30]
     (tmp_path / "model.json").write_text(json.dumps(document))
     with pytest.raises(FormatError, match="does not fit the saved weights"):
         converter.load(tmp_path)

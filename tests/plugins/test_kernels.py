@@ -139,10 +139,10 @@ def test_rtx_points_to_fallback_which_works():
 
 
 def test_a_saved_plugin_that_calls_pytorch_needs_its_operator(tmp_path):
-    program = to_trt(torch.nn.ReLU().eval(), (2,))._executor.program
+    program = to_trt(torch.nn.ReLU().eval(), (2,))._loaded.program
     record = json.dumps({"op": "elsewhere.warp.default", "arguments": [[], {}], "inputs": [], "outputs": []})
     engine = dataclasses.replace(program.engines[0], plugins=(record,))
-    store.save(dataclasses.replace(program, steps=(engine,)), tmp_path / "model")
+    store.save(program.with_steps(lambda _: engine), tmp_path / "model")
     with pytest.raises(ConversionError, match=r"elsewhere\.warp.*import the module"):
         converter.load(tmp_path / "model")
     with pytest.raises(ConversionError, match="cannot run without torch"):

@@ -87,9 +87,10 @@ def test_both_runtimes_cut_the_outputs_after_loading(device, tmp_path):
 def test_a_damaged_length_is_refused(head, tmp_path):
     head[1].save(tmp_path)
     document = json.loads((tmp_path / "model.json").read_text())
-    document["lengths"]["scores"]["axis"] = 1
+    (port,) = (port for port in document["methods"]["forward"]["ports"] if port["name"] == "scores")
+    port["lengths"][0]["axis"] = 1
     (tmp_path / "model.json").write_text(json.dumps(document))
-    with pytest.raises(ConversionError, match=r"lengths\.scores is not an axis"):
+    with pytest.raises(ConversionError, match=r"lengths\[0\] is not an axis"):
         converter.load(tmp_path)
 
 

@@ -19,7 +19,6 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from converter.compile import backend
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -206,7 +205,6 @@ def surface():
     named = {f"converter.{name}": getattr(converter, name) for name in converter.__all__}
     named["converter.runtime.load"] = load_without_torch
     named["converter.serving.export_triton"] = export_triton
-    named["converter.cli.main"], named["converter.compile.backend"] = command, backend
     found = {}
     for name, thing in named.items():
         found |= _class(name, thing) if isinstance(thing, type) else _function(name, thing)

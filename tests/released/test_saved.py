@@ -2,9 +2,6 @@
 
 import json
 import re
-import runpy
-import sys
-import types
 
 import pytest
 import torch
@@ -14,17 +11,12 @@ from converter.cli import main
 from converter.runtime import load as load_without_torch
 from converter.serving import export_triton
 from tests.released import MODELS, assert_answers, assert_close, assert_holds, calls, expected, unpack
+from tests.serving.in_process import serve
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """A copy that names the installed TensorRT, as `load` takes no other. Nothing here opens a plan."""
-    installed = pytest.importorskip("tensorrt_rtx").__version__
-    written = expected("written_with")["tensorrt-rtx"]
-    copy = unpack(tmp_path_factory.mktemp("released"))
-    for path in copy.rglob("model.json"):
-        path.write_bytes(path.read_bytes().replace(f'"{written}"'.encode(), f'"{installed}"'.encode()))
-    return copy
+    return unpack(tmp_path_factory.mktemp("released"))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -77,35 +69,9 @@ def test_a_model_exports_with_the_same_config(data, tmp_path):
     assert (exported.path / "config.pbtxt").read_text() == (data / "triton/dynamic/config.pbtxt").read_text()
 
 
-@pytest.fixture
-def triton_utils(monkeypatch):
-    """Stands in for the module that only Triton's server has."""
-    utils = types.ModuleType("triton_python_backend_utils")
-    utils.get_input_tensor_by_name = lambda request, name: types.SimpleNamespace(as_numpy=request[name].numpy)
-    utils.Tensor = lambda name, array: (name, torch.from_numpy(array))
-    utils.InferenceResponse = dict
-    monkeypatch.setitem(sys.modules, utils.__name__, utils)
-    yield
-    for name, module in list(sys.modules.items()):
-        if name.startswith("converter.") and any(value is utils for value in vars(module).values()):
-            del sys.modules[name]
-
-
-def test_an_exported_repository_serves(data, fake_gpu, triton_utils):
+def test_an_exported_repository_serves(data, fake_gpu):
     fake_gpu.learn(data / "saved" / "dynamic")
-    folder = data / "triton" / "dynamic"
-    limit = re.search(r"max_batch_size: (\d+)", (folder / "config.pbtxt").read_text())[1]
-    model = runpy.run_path(str(folder / "1" / "model.py"))["TritonPythonModel"]()
-    model.initialize(
-        {
-            "model_config": json.dumps({"max_batch_size": int(limit)}),
-            "model_repository": str(folder),
-            "model_version": "1",
-            "model_instance_device_id": "0",
-        }
-    )
-    responses = model.execute([{"x": call["args"][0]} for call in calls("dynamic")])
-    model.finalize()
+    responses = serve(data / "triton" / "dynamic", [{"x": call["args"][0]} for call in calls("dynamic")])
     assert_close(responses, [{"output": call["result"][0]} for call in calls("dynamic")])
 
 

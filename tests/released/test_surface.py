@@ -1,4 +1,4 @@
-"""Names, arguments and flags may be added. None may go or change."""
+"""Names, arguments and flags may be added. None that the manual or `--help` showed may go or change."""
 
 import json
 

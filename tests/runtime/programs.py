@@ -1,12 +1,14 @@
 """Small programs whose engines TensorRT really builds, made by hand so that they depend on no lowering."""
 
+import dataclasses
 import functools
 
 import numpy as np
 
 from converter import simulator
 from converter.core import _trt, gpu
-from converter.core.program import Binding, Engine, Program
+from converter.core.ports import Binding, Role
+from converter.core.program import Engine, Method, Program
 from converter.core.sizes import Range, evaluate
 from converter.runtime.saved import store
 
@@ -68,9 +70,21 @@ def _constant(trt, network):
     return [network.add_identity(network.add_constant(SCALE.shape, SCALE).get_output(0)).get_output(0)]
 
 
-def of(engine, **fields):
+def of(engine, writes=None):
+    """`writes` names, for some inputs, the output that is their new contents."""
     dynamic = any(isinstance(size, str) for binding in engine.inputs for size in binding.shape)
-    return Program(engine.inputs, engine.outputs, (engine,), AXES if dynamic else {}, **fields)
+    return Program.of(method(engine.inputs, engine.outputs, [engine], writes, axes=AXES if dynamic else {}))
+
+
+def method(inputs, outputs, steps, writes=None, **fields):
+    plain, targets = Method.of(inputs, outputs, steps, **fields), {v: k for k, v in (writes or {}).items()}
+    ports = [
+        dataclasses.replace(port, role=Role.WRITE, target=targets[port.name])
+        if port.name in targets
+        else port
+        for port in plain.ports
+    ]
+    return dataclasses.replace(plain, ports=tuple(ports))
 
 
 def two_inputs(**fields):

@@ -5,11 +5,12 @@ import pytest
 from converter.core import gpu
 from converter.core.errors import InputError
 from converter.core.gpu import Gpu
-from converter.core.program import Binding, Program
+from converter.core.ports import Binding
+from converter.core.program import Method
 from converter.core.sizes import Guard, Range
 from converter.runtime.checks import bind_axes
 
-PROGRAM = Program(
+METHOD = Method.of(
     inputs=(Binding("x", "float32", ("batch", 3, "width")), Binding("mask", "bool", ("batch",))),
     outputs=(),
     steps=(),
@@ -20,15 +21,15 @@ GOOD = {"mask": (2,), "x": (2, 3, 8)}
 
 
 def test_axes_are_bound_and_a_caller_cannot_spoil_what_is_remembered():
-    bind_axes(PROGRAM, GOOD).clear()
-    assert bind_axes(PROGRAM, GOOD) == {"batch": 2, "width": 8}
+    bind_axes(METHOD, GOOD).clear()
+    assert bind_axes(METHOD, GOOD) == {"batch": 2, "width": 8}
 
 
 def test_what_passed_one_program_is_checked_again_for_another():
     for _ in range(20):  # Each new program is likely to get the address of the last.
-        bind_axes(dataclasses.replace(PROGRAM), GOOD)
+        bind_axes(dataclasses.replace(METHOD), GOOD)
         with pytest.raises(InputError):
-            bind_axes(dataclasses.replace(PROGRAM, guards=(Guard("width > 8", ""),)), GOOD)
+            bind_axes(dataclasses.replace(METHOD, guards=(Guard("width > 8", ""),)), GOOD)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_what_passed_one_program_is_checked_again_for_another():
 def test_a_bad_shape_is_explained_every_time(shapes, message):
     for _ in range(2):
         with pytest.raises(InputError, match=message):
-            bind_axes(PROGRAM, GOOD | shapes)
+            bind_axes(METHOD, GOOD | shapes)
 
 
 def test_the_gpu_is_read_from_the_driver(fake_gpu):

@@ -8,7 +8,8 @@ import pytest
 from converter import runtime
 from converter.core.errors import ConversionWarning, DeviceError, InputError
 from converter.core.gpu import Gpu
-from converter.core.program import Binding, Program, TorchPiece
+from converter.core.ports import Binding
+from converter.core.program import Program, TorchPiece
 from converter.runtime import session
 from converter.runtime.kernel_cache import VARIABLE
 from converter.runtime.saved import store
@@ -17,7 +18,7 @@ from . import programs
 
 
 def with_engine(program, **changes):
-    return dataclasses.replace(program, steps=(dataclasses.replace(program.steps[0], **changes),))
+    return program.with_steps(lambda step: dataclasses.replace(step, **changes))
 
 
 def test_it_runs_any_batch_and_any_layout(load):
@@ -43,7 +44,7 @@ def test_no_inputs(load):
 def test_engines_in_a_row_and_a_dtype_that_tensorrt_lacks(load):
     first, second = programs.double(names=("x", "middle")), programs.double(names=("middle", "y"))
     ends = [(Binding(name, "float64", ("batch", 4)),) for name in "xy"]
-    model = load(Program(*ends, first.steps + second.steps, programs.AXES))
+    model = load(Program.of(programs.method(*ends, first.engines + second.engines, axes=programs.AXES)))
     outputs = model.run({"x": np.ones((1, 4))})
     assert list(outputs) == ["y"]
     np.testing.assert_array_equal(outputs["y"], np.full((1, 4), 4.0), strict=True)
@@ -142,7 +143,7 @@ def test_the_real_runtimes_errors_are_reported_and_not_printed(capfd):
 def test_pytorch_pieces_are_refused(tmp_path):
     program = programs.double()
     piece = TorchPiece(("twice",), ("unused",), [], b"")
-    store.save(dataclasses.replace(program, steps=(*program.steps, piece)), tmp_path)
+    store.save(Program.of(dataclasses.replace(program.main, steps=(*program.engines, piece))), tmp_path)
     with pytest.raises(InputError, match=r"1 of the 2 steps.*fallback=True.*converter\.load"):
         runtime.load(tmp_path)
 

@@ -1,7 +1,6 @@
 """State from call to call, in both runtimes."""
 
 import copy
-import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -85,7 +84,6 @@ def test_state_is_saved_as_it_was_at_conversion(model, tmp_path, fake_gpu):
     m = to_trt(model, CHUNK, verify=False)
     m(chunks(0)[0])
     m.save(tmp_path, simulation=True)
-    assert json.loads((tmp_path / "model.json").read_text())["format_version"] == 2
     streams(converter.load(tmp_path).simulate, model, 1)
     with runtime.load(tmp_path) as runner:
         assert [end.name for end in (*runner.inputs, *runner.outputs)] == ["x", "output"]

@@ -10,9 +10,11 @@ import pytest
 
 from converter.core import _trt
 from converter.core.errors import DeviceError, FormatError, InputError
-from converter.core.program import Binding, Engine, Program, TorchPiece
+from converter.core.ports import Binding
+from converter.core.program import Engine, Program, TorchPiece
 from converter.core.sizes import Guard, Range
 from converter.runtime.saved import files, store
+from tests.runtime.programs import method
 
 #: Written by the first release, and never to be regenerated: users have folders like it.
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1"
@@ -25,7 +27,7 @@ def engine(plan, source, result):
 
 def single(plan=b"only plan"):
     step = engine(plan, "x", "y")
-    return Program(step.inputs, step.outputs, (step,), {"n": Range(2, 4, 8)})
+    return Program.of(method(step.inputs, step.outputs, [step], axes={"n": Range(2, 4, 8)}))
 
 
 def mixed():
@@ -34,7 +36,10 @@ def mixed():
     last = dataclasses.replace(engine(b"second plan", "b", "y"), weight_budget=32)
     guards = (Guard("n % 2 == 0", "model.py:7"),)
     axes = {"n": Range(2, 4, 8)}
-    return Program(first.inputs, last.outputs, (first, piece, last), axes, guards, {"x": "y"}, [1], {"é": 2})
+    forward = method(
+        first.inputs, last.outputs, (first, piece, last), {"x": "y"}, axes=axes, guards=guards, calling=[1]
+    )
+    return Program.of(forward).with_metadata(report={"é": 2})
 
 
 def simulation(folder):
@@ -58,6 +63,13 @@ def test_one_engine_is_a_plain_plan_and_a_manifest(tmp_path):
     assert (tmp_path / "a" / "b" / "model.plan").read_bytes() == b"only plan"
     assert store.load(tmp_path / "a" / "b") == store.load(tmp_path / "a" / "b" / "model.plan") == single()
     assert simulation(tmp_path / "a" / "b") is None
+
+
+def test_other_languages_find_their_keys_where_the_first_release_put_them(tmp_path):
+    store.save(mixed(), tmp_path)
+    now, then = (json.loads((folder / "model.json").read_text()) for folder in (tmp_path, FORMAT_1))
+    for key in "inputs", "outputs", "axes", "guards", "writes", "report":
+        assert now[key] == then[key]
 
 
 def test_every_kind_of_step_comes_back(tmp_path):
@@ -177,7 +189,7 @@ def test_a_bad_file_is_named(saved, name, contents, message):
 
 
 def edit(folder, path, value):
-    document = owner = json.loads((FORMAT_1 / "model.json").read_text())
+    document = owner = json.loads((folder / "model.json").read_text())
     for key in path[:-1]:
         owner = owner[key]
     owner[path[-1]] = value
@@ -206,7 +218,14 @@ def test_a_bad_field_is_named(saved, path, value, message):
         store.load(saved)
 
 
-def test_a_wrong_type_anywhere_is_a_format_error(saved):
+@pytest.mark.parametrize("newest", [False, True])
+def test_a_wrong_type_anywhere_is_a_format_error(saved, newest):
+    if newest:
+        store.save(mixed(), saved, simulation=[b"1", b"2"])
+    text = (saved / "model.json").read_text()
+    document = json.loads(text)
+    read = {key: document[key] for key in ("files", "methods")} if newest else document
+
     def paths(value, path):
         items = (
             value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
@@ -216,8 +235,9 @@ def test_a_wrong_type_anywhere_is_a_format_error(saved):
                 yield [*path, key]
                 yield from paths(item, [*path, key])
 
-    for path in paths(json.loads((FORMAT_1 / "model.json").read_text()), []):
+    for path in paths(read, []):
         for wrong in 1.5, [[]]:
+            (saved / "model.json").write_text(text)
             edit(saved, path, wrong)
             with pytest.raises(FormatError):
                 store.load(saved)
@@ -240,9 +260,7 @@ def test_a_manifest_saved_by_a_windows_editor(saved, encoding):
 
 
 def built_with(backend, version):
-    return dataclasses.replace(
-        single(), steps=(dataclasses.replace(single().steps[0], backend=backend, version=version),)
-    )
+    return single().with_steps(lambda step: dataclasses.replace(step, backend=backend, version=version))
 
 
 def test_only_the_version_that_built_an_engine_runs_it():

@@ -6,7 +6,8 @@ import os
 import pytest
 
 from converter.core.errors import InputError
-from converter.core.program import Binding, Engine, Program, TorchPiece
+from converter.core.ports import Binding
+from converter.core.program import Engine, Method, Program, TorchPiece
 from converter.core.sizes import Guard, Range
 from converter.runtime.saved import files, store
 from converter.serving import export_triton
@@ -20,7 +21,7 @@ SCORE = Binding("score", "float32", ("n", "h // 2"))
 def program(inputs=(IMAGE,), outputs=(SCORE,), backend="tensorrt", weight_budget=None, **fields):
     engine = Engine(b"plan", inputs, outputs, backend, "10.8.0.43", ("sm90",), 0, 0, 1, weight_budget)
     fields = {"axes": {"n": Range(1, 2, 8), "h": Range(2, 4, 6)}, "independent": ("n",), **fields}
-    return Program(inputs, outputs, (engine,), **fields)
+    return Program.of(Method.of(inputs, outputs, [engine], **fields))
 
 
 @pytest.fixture
@@ -156,4 +157,6 @@ def test_what_triton_cannot_serve(export):
         export(program(backend="rtx", outputs=(dataclasses.replace(SCORE, dtype="bfloat16"),)))
     plain = program()
     with pytest.raises(InputError, match="fallback=True"):
-        export(dataclasses.replace(plain, steps=(*plain.steps, TorchPiece((), (), [], b""))))
+        export(
+            Program.of(dataclasses.replace(plain.main, steps=(*plain.engines, TorchPiece((), (), [], b""))))
+        )

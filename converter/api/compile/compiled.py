@@ -20,7 +20,7 @@ from ...core.options import Options
 from ...ir import private
 from ...runtime import cuda_torch
 from ...runtime.checks import bind_axes
-from ...runtime.module.execution import Executor
+from ...runtime.module.loaded import LoadedProgram
 from ...runtime.module.trt_module import TRTModule
 from .. import pipeline
 from ..options import parse_options
@@ -118,7 +118,7 @@ class Compiled:
             if engines is None or engines.stamp != stamp:
                 engines = self._by_weights[key] = _Engines(stamp)
             for entry in reversed(engines.made):
-                if entry[0] == numbers and _accepts(entry[1]._executor, inputs):
+                if entry[0] == numbers and _accepts(entry[1]._loaded, inputs):
                     engines.made.remove(entry)
                     break
             else:
@@ -131,10 +131,12 @@ class Compiled:
         frame = self._frame
         if frame.axes:
             try:
-                return TRTModule(pipeline.convert(*frame.model(args, dynamic=True), self._options))
+                return TRTModule(
+                    LoadedProgram(pipeline.convert(*frame.model(args, dynamic=True), self._options))
+                )
             except ConversionError:
                 pass  # The range is our guess, and the model need not work for all of it.
-        return TRTModule(pipeline.convert(*frame.model(args, dynamic=False), self._options))
+        return TRTModule(LoadedProgram(pipeline.convert(*frame.model(args, dynamic=False), self._options)))
 
 
 def _read_options(given: Mapping[str, Raw], mode: Raw) -> Options:
@@ -156,9 +158,9 @@ def _read_options(given: Mapping[str, Raw], mode: Raw) -> Options:
     return options
 
 
-def _accepts(executor: Executor, inputs: list[torch.Tensor]) -> bool:
+def _accepts(loaded: LoadedProgram, inputs: list[torch.Tensor]) -> bool:
     try:
-        bind_axes(executor.program, {b.name: t.shape for b, t in zip(executor.program.inputs, inputs)})
+        bind_axes(loaded.method, {b.name: t.shape for b, t in zip(loaded.method.inputs, inputs)})
     except InputError:
         return False
     return True

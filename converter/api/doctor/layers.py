@@ -22,13 +22,14 @@ from ...backend.lowering import Tensor as Wire
 from ...core.aliases import Raw, TrtObject
 from ...core.errors import Unsupported
 from ...core.options import Options
+from ...core.ports import Binding
 from ...core.profile import Profile
-from ...core.program import Binding, Program
+from ...core.program import Method, Program
 from ...core.spec import Input
 from ...core.text import dtype_name
 from ...ir import private
 from ...runtime import cuda_torch
-from ...runtime.module.execution import Executor
+from ...runtime.module.loaded import LoadedProgram
 from .checks import FP16, Skip, agree, check, compare
 
 _X, _IMAGE, _HEADS = (6, 16), (2, 4, 9, 10), (2, 4, 32, 64)
@@ -168,10 +169,12 @@ def _by_hand(
             tuple(Binding(name, dtype_name(x.dtype), tuple(x.shape)) for name, x in ends.items())
             for ends in (tensors, {"y": want})
         )
-        program = Program(given, made, (build_network(builder, network, given, made, Profile()),))
-        with contextlib.closing(Executor(program)) as executor:
-            got = executor.run({name: cuda_torch.to_device(x) for name, x in tensors.items()})["y"].cpu()
-            compare([got], [executor.simulate(tensors)["y"]], [want])
+        program = Program.of(
+            Method.of(given, made, [build_network(builder, network, given, made, Profile())])
+        )
+        with contextlib.closing(LoadedProgram(program)) as loaded:
+            got = loaded.run({name: cuda_torch.to_device(x) for name, x in tensors.items()})["y"].cpu()
+            compare([got], [loaded.simulate(tensors)["y"]], [want])
 
 
 def _summed(net: Network, layer: TrtObject, axis: int) -> TrtObject:

@@ -15,10 +15,11 @@ from ...core import progress
 from ...core.aliases import Raw
 from ...core.errors import BuildError, InputError
 from ...core.options import Options
+from ...core.ports import SEED, Binding
 from ...core.profile import Profile
-from ...core.program import SEED, Binding, Program
+from ...core.program import Method, Program
 from ...core.report import Verification
-from ...runtime.module.execution import Executor
+from ...runtime.module.loaded import LoadedProgram
 from ...simulator import Network
 from ...verification.samples import first_accepted
 from .. import pipeline
@@ -60,12 +61,14 @@ def convert(path: str | os.PathLike[str], input_shape: Raw, options: Options) ->
             cure = "Try other shapes or another precision, or convert the PyTorch model itself."
         raise BuildError(f"{cause}\n{cure}") from None
     engine = dataclasses.replace(engine, weight_budget=options.weight_budget)
-    program = Program(given, outputs, (engine,), inputs.axes, calling=dataclasses.asdict(inputs.calling))
+    program = Program.of(
+        Method.of(given, outputs, [engine], axes=inputs.axes, calling=dataclasses.asdict(inputs.calling))
+    )
     precision = pipeline.judged_as(dataclasses.replace(options, precision=half_precision.coarsest(model)))
     checked = _verify(program, reference, inputs, precision) if reference else None
     report = pipeline.summarize(program, source.path.name, precision, started)
     report = dataclasses.replace(report, verification=checked, weight_budget=options.weight_budget)
-    return dataclasses.replace(program, report=report.to_dict())
+    return program.with_metadata(report=report.to_dict())
 
 
 def check(path: str | os.PathLike[str], input_shape: Raw, options: Options) -> Support:
@@ -75,18 +78,18 @@ def check(path: str | os.PathLike[str], input_shape: Raw, options: Options) -> S
 
 def verify(program: Program, path: str | os.PathLike[str], input_shape: Raw, precision: str) -> Verification:
     source = reading.read(path)
-    ours, theirs = [b.name for b in program.outputs], [value.name for value in source.model.graph.output]
+    ours, theirs = [b.name for b in program.main.outputs], [value.name for value in source.model.graph.output]
     if ours != theirs:
         raise InputError(f"The engine's outputs are {ours}, but those of {source.path} are {theirs}.")
     return _verify(program, Evaluated(source), shapes.read_inputs(source, input_shape), precision)
 
 
 def _verify(program: Program, reference: Evaluated, inputs: Inputs, precision: str) -> Verification:
-    executor = Executor(program)
+    loaded = LoadedProgram(program)
     try:
-        return verification.verify(executor, reference, inputs, precision)
+        return verification.verify(loaded, reference, inputs, precision)
     finally:
-        executor.close()
+        loaded.close()
 
 
 def _prepare(

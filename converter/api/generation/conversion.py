@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 import transformers
@@ -21,7 +21,7 @@ from ...capture.unknown import Reader, Unknown
 from ...core.aliases import Raw
 from ...core.errors import CaptureError, ConversionError, InputError, VerificationError
 from ...core.options import QUANTIZED, Options
-from ...core.program import Program
+from ...core.program import Constants, Metadata, Method, Program
 from ...core.report import Report
 from ...core.spec import Generation, Input
 from ...core.text import dtype_name, memory
@@ -41,35 +41,37 @@ _CHECKED_TOKENS = 8
 class _Part:
     module: nn.Module
     inputs: _Shapes
+    #: The inputs that belong to the cache, and stay in place from one token to the next.
+    steady: Collection[str] = ()
 
 
-def convert(model: Raw, sizes: Generation, options: Options) -> tuple[Program, dict[str, Program]]:
-    """The decoder's program, and those of an encoder."""
+def convert(model: Raw, sizes: Generation, options: Options) -> Program:
+    """A program whose methods are the decoder's step, and for an encoder two more."""
     started = time.perf_counter()
     layout, parts = _divide(model, sizes, options)
     programs = {
         name: pipeline.convert(part.module, part.inputs, _for(name, options)) for name, part in parts.items()
     }
-    reports = [Report.from_dict(program.report) for program in programs.values()]
-    decoder = programs.pop("decoder")
+    programs = {"decoder": programs["decoder"], **programs}
+    reports = [Report.from_dict(program.metadata.report) for program in programs.values()]
     cached = (
         sum(heads * width for heads, width in layout.widths.values()) * getattr(torch, layout.dtype).itemsize
     )
     report = dataclasses.replace(
-        reports[-1],
+        reports[0],
         model=type(model).__name__,
         inputs=(
             f"up to {sizes.max_batch} sequences of {sizes.max_tokens} tokens",
             f"cache: {layout.dtype}, {memory(cached * sizes.max_tokens)} for each sequence",
         ),
-        outputs=reports[-1].outputs[:1],
+        outputs=reports[0].outputs[:1],
         seconds=time.perf_counter() - started,
         layers=sum(part.layers for part in reports),
         activation_bytes=sum(part.activation_bytes for part in reports),
         weight_bytes=sum(part.weight_bytes for part in reports),
         kernels=tuple(
             dataclasses.replace(kernel, engine=index)
-            for index, part in enumerate(reversed(reports))  # the decoder's first
+            for index, part in enumerate(reports)
             for kernel in part.kernels
         ),
     )
@@ -77,7 +79,19 @@ def convert(model: Raw, sizes: Generation, options: Options) -> tuple[Program, d
         "class": structure.describe(type(model), lambda *_: None),
         "layout": dataclasses.asdict(layout),
     }
-    return dataclasses.replace(decoder, generation=generation, report=report.to_dict()), programs
+    methods = {name: _with_steady(program.main, parts[name].steady) for name, program in programs.items()}
+    weights = {name: data for name, each in programs.items() for data in each.constants.weights.values()}
+    swappable = {name for method in methods.values() for name in method.swappable}
+    built_in = {
+        n: digest for n, digest in programs["decoder"].metadata.built_in.items() if n not in swappable
+    }
+    metadata = Metadata(report.to_dict(), built_in=built_in, generation=generation)
+    return Program(methods, Constants(weights=weights), metadata)
+
+
+def _with_steady(method: Method, names: Collection[str]) -> Method:
+    ports = tuple(dataclasses.replace(port, steady=port.name in names) for port in method.ports)
+    return dataclasses.replace(method, ports=ports)
 
 
 def check(model: Raw, sizes: Generation, options: Options) -> Support:
@@ -146,7 +160,7 @@ def _example(model: Raw, source: Input, batch: int) -> torch.Tensor:
 
 
 def _probe(model: Raw, sizes: Generation, source: Input | None, dtype: torch.dtype) -> tuple[Layout, Tensors]:
-    """From a call with the model's own cache: the layout, that cache's tensors, and the encoder's output."""
+    """From a call with the model's own cache: the layout, and an encoder's output, keys and values."""
     hidden, masking = None, "takes"
     try:
         if source:
@@ -157,20 +171,21 @@ def _probe(model: Raw, sizes: Generation, source: Input | None, dtype: torch.dty
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         raise InputError(f"The model fails in PyTorch itself on two tokens: {error}") from None
     cache = output.get("cache", output.get("past_key_values"))
-    layers = [layer for part in caches.parts(cache).values() for layer in getattr(part, "layers", [None])]
+    layers = [layer for part in caches.parts(cache) for layer in getattr(part, "layers", [None])]
     if odd := [layer for layer in layers if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer)]:
         raise CaptureError(
             f"Generation needs a cache of keys and values, and {type(model).__name__} has a "
             f"{type(odd[0] or cache).__name__}. Convert its forward, with the cache as an argument."
         )
-    found = {name: tensor for name, tensor in caches.flatten(cache).items() if tensor is not None}
-    widths = {name: [t.shape[1], t.shape[3]] for name, t in found.items() if not name.startswith("source_")}
-    sliding = [bool(layer.is_sliding) for layer in caches.parts(cache)[""].layers][: len(widths) // 2]
+    own = {name: tensor for name, tensor in caches.own_tensors(cache).items() if tensor is not None}
+    widths = {name: [t.shape[1], t.shape[3]] for name, t in own.items()}
+    sliding = [bool(layer.is_sliding) for layer in caches.own(cache).layers][: len(widths) // 2]
     positions, name = steps.takes_positions(model), model.main_input_name if source else None
     layout = Layout(
         sizes.max_batch, sizes.max_tokens, dtype_name(dtype), widths, sliding, positions, name, masking
     )
-    return layout, found | ({} if hidden is None else {"hidden": hidden})
+    crossed = {name: tensor for name, tensor in caches.source_tensors(cache).items() if tensor is not None}
+    return layout, crossed | ({} if hidden is None else {"hidden": hidden})
 
 
 def _use_of_mask(model: Raw, example: torch.Tensor) -> str:
@@ -208,7 +223,7 @@ def _parts(model: Raw, layout: Layout, source: Input | None, found: Tensors) -> 
     }
     if layout.takes_positions:
         decoder["position_ids"] = rows(new, axis="tokens", example=torch.arange(length).flip(0)[None])
-    parts = {}
+    parts, crossed = {}, {}
     if source:
         text = layout.source_mask == "takes"
         sizes = [
@@ -230,12 +245,14 @@ def _parts(model: Raw, layout: Layout, source: Input | None, found: Tensors) -> 
             given["source_mask"] = encoded["source_mask"] = rows(span, axis="source", example=mask)
         parts["encoder"] = _Part(Adapter(model, steps.encoder), given)
         parts["source"] = _Part(Adapter(model, _with(steps.source, layout)), encoded)
-        crossed = {name: tensor for name, tensor in found.items() if name.startswith("source_")}
+        crossed = {name: tensor for name, tensor in found.items() if name != "hidden"}
         decoder |= encoded
         decoder |= {
             n: rows(t.shape[1], span, t.shape[3], axis="source", dtype=dtype) for n, t in crossed.items()
         }
-    return parts | {"decoder": _Part(Adapter(model, _with(steps.decoder, layout)), decoder)}
+    return parts | {
+        "decoder": _Part(Adapter(model, _with(steps.decoder, layout)), decoder, ("mask", *crossed))
+    }
 
 
 def _with(step: Callable[..., Tensors], layout: Layout) -> Callable[..., Tensors]:

@@ -12,8 +12,6 @@ from ...runtime.module.generation import cache as caches
 from ...runtime.module.generation.cache import Tensors
 from ...runtime.module.generation.decoding import Layout
 
-_FROM_ENCODER = ("hidden", "source_keys", "source_values")
-
 
 def encoder(model: Raw, source: torch.Tensor, source_mask: torch.Tensor | None = None) -> Tensors:
     given = {model.main_input_name: source, "attention_mask": source_mask}
@@ -26,8 +24,9 @@ def source(
     """The keys and values for cross-attention. The rest of the step that fills them is dead code."""
     cache, ids = caches.empty(True), hidden.new_zeros(hidden.shape[0], 1, dtype=torch.int64)
     call(model, cache, {"input_ids": ids}, hidden, source_mask)
-    found = {name: tensor for name, tensor in caches.flatten(cache).items() if name.startswith("source_")}
-    return {name: tensor.to(getattr(torch, layout.dtype)) for name, tensor in found.items()}
+    return {
+        name: tensor.to(getattr(torch, layout.dtype)) for name, tensor in caches.source_tensors(cache).items()
+    }
 
 
 def decoder(model: Raw, layout: Layout, **tensors: torch.Tensor) -> Tensors:
@@ -36,7 +35,10 @@ def decoder(model: Raw, layout: Layout, **tensors: torch.Tensor) -> Tensors:
     # Callers keep to this bound. Verification gives one example of `start` with tokens of every length.
     start = tensors["start"].clamp(max=layout.max_tokens - given["input_ids"].shape[1])
     dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
-    tensors |= {name: tensor.to(dtype) for name, tensor in tensors.items() if name.startswith(_FROM_ENCODER)}
+    own = {*layout.widths, *given, "start", "mask", "source_mask"}
+    tensors |= {
+        name: tensor.to(dtype) for name, tensor in tensors.items() if name not in own
+    }  # the encoder's
     cache = caches.assemble(tensors, start, layout.sliding)
     given["attention_mask"] = tensors["mask"]
     head = model.get_output_embeddings()

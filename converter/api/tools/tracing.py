@@ -16,7 +16,8 @@ from torch import fx, nn
 from ...capture import Capture, capture
 from ...core.aliases import Raw
 from ...core.errors import InputError
-from ...core.program import Binding, Program
+from ...core.ports import Binding
+from ...core.program import Method
 from ...core.sizes import Guard, Range
 from ...core.text import unique
 from ...ir import structure
@@ -150,8 +151,8 @@ def build_result(tree: str, tensors: Mapping[str, torch.Tensor]) -> Raw:
 def check_inputs(expected: str, *tensors: torch.Tensor) -> None:
     """Sizes are built into a traced graph, so at other shapes it could be silently wrong."""
     if recorded(check_inputs, expected, *tensors) is None:
-        program = _expectations(expected)
-        check_shapes(program, {b.name: tuple(t.shape) for b, t in zip(program.inputs, tensors)})
+        method = _expectations(expected)
+        check_shapes(method, {b.name: tuple(t.shape) for b, t in zip(method.inputs, tensors)})
 
 
 @fx.node.has_side_effect
@@ -169,9 +170,9 @@ def assign(text: str, given: Mapping[str, Raw], values: list[Raw]) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _expectations(text: str) -> Program:
+def _expectations(text: str) -> Method:
     inputs, axes, guards = json.loads(text)
-    return Program(
+    return Method.of(
         tuple(Binding(name, dtype, tuple(shape)) for name, dtype, shape in inputs),
         outputs=(),
         steps=(),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from ...core.aliases import TrtObject
-from ...core.program import SEED
+from ...core.ports import SEED
 from ...ir.generator import WORD
 from .tensor import Tensor, current
 

@@ -13,12 +13,12 @@ from torch import fx
 from ...capture import Capture
 from ...capture.canonical import canonicalize
 from ...core.options import Options
-from ...core.program import Length
+from ...core.ports import Length, Port, Role
 from ...core.text import unique
 from ...ir import meta
 from ...ir.extensions import PADDED_FORMS
 from ...ir.graph import copy_module, finish, op_name, origin, val
-from ...ir.signature import Port, Role, check_ports
+from ...ir.signature import check_ports
 from ..named import is_named
 from .finding import ITEMS, groups, is_number, is_source, symbols
 from .padded import Padded, Unpaddable, fit
@@ -66,7 +66,7 @@ def pad_ragged(captured: Capture, options: Options) -> Capture:
             ports[index] = dataclasses.replace(port, lengths=tuple(lengths))
     checks = [(holds, message) for holds, message, node in padder.checks if node not in left]
     output.args = ((*results, *counts, *(holds for holds, _ in checks)),)
-    ports += [Port(name, Role.LENGTH) for name in counts.values()]
+    ports += [Port(name, role=Role.LENGTH) for name in counts.values()]
     ports += check_ports((message for _, message in checks), taken)
     canonicalize(module.graph)
     signature = dataclasses.replace(captured.signature, outputs=tuple(ports))

@@ -98,6 +98,7 @@ class Planner:
         self.max_nodes = max(MAX_NODES, MAX_GROWTH * len(layout.steps))
         #: Whether a tiling may be a loop.
         self.loops = True
+        self._hopeful = False
         self._floors: dict[tuple[bool, bool], float] = {}
         self._by_strips: dict[int, dict[int, _Ways | None]] = {}
         self._node_cost = NODE_COST * min(1, 200 / max(len(layout.steps), 1))
@@ -126,6 +127,17 @@ class Planner:
         other.whole = held + _TILE_FACTOR * (self.whole - held)
         other._floors = {}
         return other.plan(1.05 * other.floor(strips=True), strips=True)
+
+    @functools.cached_property
+    def hopeful(self) -> Planner:
+        """A planner that counts on each stage's strips taking the place of those before them.
+
+        The builder does that for certain only where no strip has a halo and no whole tensor waits beside
+        them. In a long chain of equal blocks it mostly does so anyway.
+        """
+        other = copy.copy(self)
+        other._hopeful, other._floors, other._by_strips = True, {}, {}
+        return other
 
     def _within_nodes(self, limit: float, strips: int) -> Tiling | None:
         for price in (0, 4 * self._node_cost, 1):
@@ -187,13 +199,13 @@ class Planner:
             for in_strips, found in enumerate(best):
                 if old := found.get(before):
                     stays = bool(in_strips) and before in self._small
-                    if (peak := max(old.peak, whole, 0 if stays else old.joined)) <= limit:
+                    if (peak := max(old.peak, whole, 0 if stays or self._hopeful else old.joined)) <= limit:
                         offer(stays, stop, dataclasses.replace(old, peak=peak))
                 if ways and found:
                     so_far = np.array([priced(found.get(start)) for start in ways.starts.tolist()])
                     total, peaks = so_far[:, None] + ways.cost + price * ways.nodes, ways.peaks[in_strips]
                     # A whole tensor that outlasts the stage cannot give way to strips later on.
-                    leaves_strips = (strips > 0) & (bool(in_strips) | ~ways.passed)
+                    leaves_strips = (strips > 0) & (bool(in_strips or self._hopeful) | ~ways.passed)
                     for kind in {*leaves_strips.tolist()}:
                         fits = (peaks <= limit) & (leaves_strips == kind)[:, None]
                         if at := _least(np.where(fits, total, np.inf)):
@@ -308,7 +320,9 @@ class Planner:
         outermost = (cuts == 1) & (counts[:, 0] > 1) & (next(iter(earliest)) not in layout.channels)
         strips = outermost & ~nested
         peak = held + made + _TILE_FACTOR * stages.tile + self.scratch
-        freed = strips * np.minimum(stages.dying, made) * self._exact(starts, stop, earliest)
+        freed = (
+            strips * np.minimum(stages.dying, made) * (self._hopeful or self._exact(starts, stop, earliest))
+        )
         peaks = np.maximum(np.stack([peak, peak - freed]), joining)
 
         length = stop - np.array(starts)[:, None]

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from ...core.errors import FormatError
-from ...core.program import Program
+from ...core.program import Method
 from ..checks import bind_axes
 from ..pool import Pool
 from ..session import Context, Session
@@ -37,25 +37,25 @@ class Staging(Protocol):
 
 
 class HostEngines:
-    """A program as a function of arrays on the host. Calls take turns, as each may use all of the budget."""
+    """A method as a function of arrays on the host. Calls take turns, as each may use all of the budget."""
 
     def __init__(
         self,
-        program: Program,
+        method: Method,
         device: int,
         on_gpu: Callable[[], AbstractContextManager[None]],
         allocate: Callable[[int, int], Staging],
     ) -> None:
         """`on_gpu` makes the device current. `allocate` takes the bytes on the GPU and the pinned ones."""
-        self._program, self._on_gpu = program, on_gpu
-        sessions = [Session(engine, device, cuda_graphs=False) for engine in program.engines]
+        self._method, self._on_gpu = method, on_gpu
+        sessions = [Session(engine, device, cuda_graphs=False) for engine in method.engines]
 
         def unload() -> None:
             with on_gpu():
                 for session in sessions:
                     session.unload()
 
-        self._pool = Pool(lambda: _Slot(program, sessions, on_gpu, allocate), unload, 1)
+        self._pool = Pool(lambda: _Slot(method, sessions, on_gpu, allocate), unload, 1)
         self._pool.clear_after(self)
 
     def load(self) -> None:
@@ -66,11 +66,11 @@ class HostEngines:
             raise
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        axes = bind_axes(self._program, {b.name: inputs[b.name].shape for b in self._program.inputs})
+        axes = bind_axes(self._method, {b.name: inputs[b.name].shape for b in self._method.inputs})
         slot = self._pool.take(None)
         try:
             with self._on_gpu():
-                values = run_sweeps(self._program, inputs, axes, lambda i, tiles: slot.sweep(i, tiles, axes))
+                values = run_sweeps(self._method, inputs, axes, lambda i, tiles: slot.sweep(i, tiles, axes))
         except BaseException:
             self._pool.discard(slot)
             raise
@@ -84,7 +84,7 @@ class HostEngines:
 class _Slot:
     def __init__(
         self,
-        program: Program,
+        method: Method,
         sessions: list[Session],
         on_gpu: Callable[[], AbstractContextManager[None]],
         allocate: Callable[[int, int], Staging],
@@ -92,8 +92,8 @@ class _Slot:
         self.key: object = None
         self._on_gpu = on_gpu
         self._contexts: list[Context] = []
-        largest = {name: extent.max for name, extent in program.axes.items()}
-        buffers = [Buffers(engine, largest).size for engine in program.engines]
+        largest = {name: extent.max for name, extent in method.axes.items()}
+        buffers = [Buffers(engine, largest).size for engine in method.engines]
         with on_gpu(), contextlib.ExitStack() as undo:
             for session in sessions:
                 self._contexts.append(session.new_context(own_memory=False))

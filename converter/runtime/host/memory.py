@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ...core.program import Binding, Engine
+from ...core.ports import Binding
+from ...core.program import Engine
 from .tiles import Arrays, raw_dtype, shape_at
 
 #: A context's memory must have the device's alignment, which is this on every GPU. Tensors need only half.

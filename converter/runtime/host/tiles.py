@@ -10,7 +10,8 @@ from types import EllipsisType
 import numpy as np
 
 from ...core import progress
-from ...core.program import SEED, Binding, Engine, Program
+from ...core.ports import SEED, Binding
+from ...core.program import Engine, Method
 from ...core.sizes import Size, evaluate
 from ...core.sweep import PLACE, Part, Window
 
@@ -127,17 +128,17 @@ def _merged(how: str, total: np.ndarray, part: np.ndarray) -> np.ndarray:
 
 
 def run_sweeps(
-    program: Program, inputs: Arrays, axes: Mapping[str, int], run: Callable[[int, Tiles], None]
+    method: Method, inputs: Arrays, axes: Mapping[str, int], run: Callable[[int, Tiles], None]
 ) -> Arrays:
-    """The values that the program keeps. `run` passes all tiles through the engine of that number."""
-    sweeps = [engine.sweep for engine in program.engines if engine.sweep]
+    """The values that the method keeps. `run` passes all tiles through the engine of that number."""
+    sweeps = [engine.sweep for engine in method.engines if engine.sweep]
     last = {part.name: i for i, sweep in enumerate(sweeps) for part in sweep.reads.values()}
-    values, outputs = dict(inputs), {binding.name for binding in program.outputs}
-    outputs |= {*program.checks, *(length.count for _, length in program.padding)}
+    values, outputs = dict(inputs), {binding.name for binding in method.outputs}
+    outputs |= {*method.checks, *(length.count for _, length in method.padding)}
     with progress.bar(
         "Tiles", total=sum(math.prod(shape_at(s.counts, axes)) for s in sweeps), unit="tile"
     ) as bar:
-        for index, engine in enumerate(program.engines):
+        for index, engine in enumerate(method.engines):
             run(index, tiles := Tiles(engine, values, axes, bar.update))
             values.update(tiles.results())
             for name in [name for name, i in last.items() if i == index and name not in outputs]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...core.aliases import CudaObject, Raw
-from ...core.program import Program
+from ...core.program import Method
 from .. import cuda_numpy
 from ..graphs import NON_BLOCKING
 from .engines import HostEngines
@@ -17,25 +17,25 @@ from .tiles import raw_dtype, shape_at
 
 
 class NumpySweeps:
-    """A program as a function of arrays. `weights` are the bytes of those that can be swapped."""
+    """A method as a function of arrays. `weights` are the bytes of those that can be swapped."""
 
-    def __init__(self, program: Program, device: int, weights: Mapping[str, bytes]) -> None:
+    def __init__(self, method: Method, device: int, weights: Mapping[str, bytes]) -> None:
         driver = cuda_numpy.load_driver()
         self._weights = {
             part.name: np.frombuffer(weights[part.name], raw_dtype(part.dtype)).reshape(
                 shape_at(part.shape, {})
             )
-            for engine in program.engines
+            for engine in method.engines
             for part in (engine.sweep.reads.values() if engine.sweep else ())
             if part.name in weights
         }
         self._bfloat16 = {
             b.name: cuda_numpy.numpy_dtype(b)
-            for b in (*program.inputs, *program.outputs)
+            for b in (*method.inputs, *method.outputs)
             if b.dtype == "bfloat16"
         }
         self._engines = HostEngines(
-            program,
+            method,
             device,
             functools.partial(cuda_numpy.on, driver, device),
             functools.partial(_Staging, driver),

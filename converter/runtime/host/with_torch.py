@@ -12,7 +12,7 @@ import torch
 
 from ... import simulator
 from ...core.errors import DeviceError, InputError
-from ...core.program import Program
+from ...core.program import Method
 from .. import cuda_torch
 from ..checks import bind_axes
 from .engines import HostEngines
@@ -24,10 +24,10 @@ _OPENING = threading.Lock()
 
 
 class TorchSweeps:
-    """A program as a function of CPU tensors, on torch's current GPU."""
+    """A method as a function of CPU tensors, on torch's current GPU."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, method: Method) -> None:
+        self._method = method
         self._engines: dict[torch.device, HostEngines] = {}
 
     def run(self, tensors: Tensors) -> Tensors:
@@ -44,25 +44,21 @@ class TorchSweeps:
                     functools.partial(cuda_torch.on, device),
                     functools.partial(_Staging, device),
                 )
-                self._engines[device] = HostEngines(self._program, device.index or 0, on_gpu, allocate)
+                self._engines[device] = HostEngines(self._method, device.index or 0, on_gpu, allocate)
         return self._as_tensors(self._engines[device], tensors)
 
     def simulate(self, tensors: Tensors) -> Tensors:
-        axes = bind_axes(self._program, {b.name: tensors[b.name].shape for b in self._program.inputs})
-        return self._as_tensors(lambda arrays: run_sweeps(self._program, arrays, axes, _simulate), tensors)
+        axes = bind_axes(self._method, {b.name: tensors[b.name].shape for b in self._method.inputs})
+        return self._as_tensors(lambda arrays: run_sweeps(self._method, arrays, axes, _simulate), tensors)
 
     def close(self) -> None:
         for engines in list(self._engines.values()):
             engines.close()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """A copy shares no contexts with the original."""
-        return TorchSweeps, (self._program,)
-
     def _as_tensors(self, run: Callable[[Arrays], Arrays], tensors: Mapping[str, torch.Tensor]) -> Tensors:
         values = run({name: _array(tensor) for name, tensor in tensors.items()})
         parts = [
-            part for engine in self._program.engines if engine.sweep for part in engine.sweep.writes.values()
+            part for engine in self._method.engines if engine.sweep for part in engine.sweep.writes.values()
         ]
         return {part.name: _tensor(values[part.name], part.dtype) for part in parts if part.name in values}
 

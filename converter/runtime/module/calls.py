@@ -7,6 +7,7 @@ import inspect
 import torch
 
 from ...core.aliases import Raw
+from ...core.ports import Role
 from ...core.program import Program
 from ...ir import structure
 from ...ir.assignments import Containers
@@ -14,44 +15,47 @@ from ...ir.calling import Calling
 from .. import cuda_torch
 from ..cuda_torch import Resident
 from ..state import State
-from .execution import Executor, Tensors
+from .loaded import LoadedProgram, Tensors
+from .tensor_checks import check_tensors
 
 
-class Call:
-    def __init__(self, executor: Executor, state: State[Resident], simulated: bool = False) -> None:
-        self._executor, self._state, self._simulated = executor, state, simulated
-        self._calling = Calling(**executor.program.calling)
+class Forward:
+    def __init__(self, loaded: LoadedProgram, state: State[Resident], simulated: bool = False) -> None:
+        self._loaded, self._state, self._simulated = loaded, state, simulated
+        self._calling = Calling(**loaded.method.calling)
 
     def __call__(self, /, *args: Raw, **kwargs: Raw) -> Raw:
-        calling, program = self._calling, self._executor.program
+        calling, method = self._calling, self._loaded.method
         tensors = calling.tensors(args, kwargs)
-        run = self._executor.simulate if self._simulated else self._executor.run
-        if program.initial:
+        if method.next_state:
             values = self._state.advance(lambda state: self._with_state(tensors, state))
         else:
-            values = run(tensors)
-        for name, output in program.writes.items():
+            values = self._run(tensors)
+        for name, output in method.writes.items():
             if name in tensors:
                 with torch.no_grad():
                     tensors[name].copy_(values[output])
         result = structure.build(calling.result, values)
-        if not program.assignments:
+        if not calling.assigns:
             return result
         Containers(calling.arguments, calling.by_name(args, kwargs)).assign(calling.assigns, result[1])
         return result[0]
 
+    def _run(self, tensors: Tensors) -> Tensors:
+        return self._loaded.simulate(tensors) if self._simulated else self._loaded.run(tensors)
+
     def _with_state(self, tensors: Tensors, state: Resident | None) -> tuple[Resident, Tensors]:
-        executor, program = self._executor, self._executor.program
-        state = state or Resident(initial_state(program))
-        if self._simulated or program.on_host:
-            outputs = (executor.simulate if self._simulated else executor.run)({**tensors, **state.on_cpu()})
+        method = self._loaded.method
+        state = state or Resident(initial_state(self._loaded.program))
+        if self._simulated or method.on_host:
+            outputs = self._run({**tensors, **state.on_cpu()})
             # The simulator may give one tensor for two outputs, or an input as an output.
-            return Resident({name: outputs[program.writes[name]].clone() for name in state.tensors}), outputs
-        executor.check({**tensors, **state.tensors})
+            return Resident({name: outputs[new].clone() for name, new in method.next_state.items()}), outputs
+        check_tensors(method, {**tensors, **state.tensors})
         state = state.for_current_stream(cuda_torch.device_of(tensors))
-        outputs = executor.run({**tensors, **state.tensors})
+        outputs = self._run({**tensors, **state.tensors})
         return Resident(
-            {name: outputs[program.writes[name]] for name in state.tensors}, state.stream
+            {name: outputs[new] for name, new in method.next_state.items()}, state.stream
         ), outputs
 
     @property
@@ -61,9 +65,8 @@ class Call:
 
 def initial_state(program: Program) -> Tensors:
     found = {}
-    for binding in program.inputs:
-        if (data := program.initial.get(binding.name)) is not None:
-            dtype = getattr(torch, binding.dtype)
-            flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
-            found[binding.name] = flat.reshape(binding.shape)
+    for port in program.main.with_role(Role.STATE):
+        data, dtype = program.constants.initial[port.name], getattr(torch, port.dtype)
+        flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+        found[port.name] = flat.reshape(port.shape)
     return found

@@ -11,21 +11,20 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from ... import simulator
+from ...core import pickles
 from ...core.aliases import Raw
-from ...core.errors import InputError
-from ...core.program import Engine, Program
+from ...core.program import Engine
 from ...core.report import Report
 from .. import cuda_torch
 from ..cuda_torch import Resident
 from ..saved import store
 from ..state import State
 from . import attributes
-from .calls import Call
-from .execution import Executor
+from .calls import Forward
+from .loaded import LoadedProgram, networks_of
 
-#: As pickles of the first release name it.
-_Call = Call
+#: What a pickle holds in the saved format, or what is made again from that.
+_DERIVED = ("_loaded", "_state", "_host", "report", "forward", "_compiled_call_impl")
 
 
 class TRTModule(nn.Module):
@@ -35,11 +34,10 @@ class TRTModule(nn.Module):
     #: Where it was moved to.
     _gpu: torch.device | None = None
 
-    def __init__(self, program: Program, **runtime_options: Raw) -> None:
+    def __init__(self, loaded: LoadedProgram) -> None:
         super().__init__()
-        self._runtime_options = runtime_options
-        self._executor = Executor(program, **runtime_options)
-        self.report = Report.from_dict(program.report)
+        self._loaded = loaded
+        self.report = Report.from_dict(loaded.program.metadata.report)
         self._state = State[Resident]()
         #: The model's attributes that have been asked for, and the outline of its layers.
         self._attributes: dict[str, Raw] = {}
@@ -47,16 +45,26 @@ class TRTModule(nn.Module):
         self.eval()
 
     def _connect(self) -> None:
-        self.forward: Callable[..., Raw] = Call(self._executor, self._state, self._simulated)
+        self.forward: Callable[..., Raw] = Forward(self._loaded, self._state, self._simulated)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        state = self._state.peek()
+        others = {name: value for name, value in vars(self).items() if name not in _DERIVED}
+        return *pickles.reduce("module", loaded=self._loaded, state=state and state.on_cpu()), others
 
     def __setstate__(self, state: dict[str, Raw]) -> None:
-        super().__setstate__({"_state": State(), "_attributes": {}, **state})
+        super().__setstate__(state)
         self._connect()
+
+    def __copy__(self) -> TRTModule:
+        other = object.__new__(type(self))
+        other.__setstate__(dict(vars(self)))
+        return other
 
     def __getattr__(self, name: str) -> Raw:
         """The plain attributes of the model that it stands in for."""
         if not name.startswith("_") and name not in dict(self.named_children()):
-            if name not in self._attributes and (tree := self._executor.program.attributes.get(name)):
+            if name not in self._attributes and (tree := self._loaded.program.metadata.attributes.get(name)):
                 self._attributes[name] = attributes.build(tree)
             if name in self._attributes:
                 return self._attributes[name]
@@ -65,14 +73,14 @@ class TRTModule(nn.Module):
     @property
     def device(self) -> torch.device:
         """Where its inputs must be. With no GPU that is the CPU, for `simulated`."""
-        if self._simulated or self._executor.program.on_host or not cuda_torch.cuda.is_available():
+        if self._simulated or self._loaded.method.on_host or not cuda_torch.cuda.is_available():
             return torch.device("cpu")
         return self._gpu or cuda_torch.device_of({})
 
     @property
     def dtype(self) -> torch.dtype:
         """That of its float inputs and outputs. `to` cannot change it."""
-        ends = (*self._executor.program.arguments, *self._executor.program.results)
+        ends = (*self._loaded.method.arguments, *self._loaded.method.results)
         dtypes = (getattr(torch, end.dtype) for end in ends)
         return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
 
@@ -106,48 +114,38 @@ class TRTModule(nn.Module):
 
         Other entries of the model's state dict may be among them, as long as they have not changed.
         """
-        self._executor.load_weights(state_dict)
+        self._loaded.load_weights(state_dict)
 
     @property
     def engines(self) -> tuple[Engine, ...]:
         """Each has its serialized `plan`, and its `inputs` and `outputs`."""
-        return self._executor.program.engines
+        return self._loaded.program.engines
 
     def simulate(self, /, *args: Raw, **kwargs: Raw) -> Raw:
         """Compute the same network on the CPU."""
-        return Call(self._executor, self._state, simulated=True)(*args, **kwargs)
+        return Forward(self._loaded, self._state, simulated=True)(*args, **kwargs)
 
     def save(self, folder: str | os.PathLike[str], *, simulation: bool = False) -> None:
         """Write `model.plan` and `model.json`. With `simulation`, `simulate` also works after `load`."""
-        program = self._to_save(simulation)
-        store.save(program, folder, simulation=networks_of(program, simulation))
-
-    def _to_save(self, simulation: bool) -> Program:
-        return self._executor.program
+        program = self._loaded.program
+        store.save(program, folder, simulation=networks_of(program) if simulation else None)
 
     def configure(self, *, cuda_graphs: bool | None = None, max_contexts: int | None = None) -> TRTModule:
         """Change options that `load` takes (docs/runtime.md), keep the others, and return this module."""
         given = {"cuda_graphs": cuda_graphs, "max_contexts": max_contexts}
-        options = self._runtime_options | {name: value for name, value in given.items() if value is not None}
-        before = self._executor
-        self._executor, self._runtime_options = Executor(before.program, **options), options
+        before = self._loaded
+        options = before.options | {name: value for name, value in given.items() if value is not None}
+        self._loaded = LoadedProgram(before.program, **options)
         self._connect()
         before.close()
         return self
 
     def close(self) -> None:
         """Free the GPU's memory. A later call loads the engine again."""
-        self._executor.close()
+        self._loaded.close()
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{b.name}: {b.dtype}{list(b.shape)}" for b in self._executor.program.arguments)
-
-
-def networks_of(program: Program, simulation: bool) -> list[bytes] | None:
-    """What `store.save` takes as `simulation`."""
-    if simulation and any(engine.network is None for engine in program.engines):
-        raise InputError("This model was loaded without its network. Convert it again to save that.")
-    return [simulator.dumps(e.network) for e in program.engines if e.network] if simulation else None
+        return ", ".join(f"{b.name}: {b.dtype}{list(b.shape)}" for b in self._loaded.method.arguments)
 
 
 class TRTMethod:
@@ -158,6 +156,9 @@ class TRTMethod:
 
     def __call__(self, /, *args: Raw, **kwargs: Raw) -> Raw:
         return self.module(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickles.reduce("method", module=self.module)
 
     def __getattr__(self, name: str) -> Raw:
         if name == "module" or name.startswith("__"):

@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 from ...core.errors import FormatError, InputError, warn
-from ...core.program import Binding, Engine, Program
+from ...core.ports import Binding
+from ...core.program import Engine, Method, Program
 from . import files, store
 from .files import PathLike
 
@@ -54,7 +55,7 @@ class Cache:
         # An entry is a saved model of one step, whose own shapes nothing reads.
         inputs = tuple(Binding(binding.name, binding.dtype, ()) for binding in engine.inputs)
         try:
-            store.save(Program(inputs, (), (engine,)), draft)
+            store.save(Program.of(Method.of(inputs, (), (engine,))), draft)
             if (size := files.size(draft)) > self.max_bytes:
                 raise InputError(f"It takes {size:,} bytes, and the whole cache may take {self.max_bytes:,}.")
             with files.locked(self.folder):

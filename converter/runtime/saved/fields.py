@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Callable, Container
 from typing import TypeVar
@@ -21,7 +22,7 @@ _T = TypeVar("_T")
 
 
 class Field:
-    """A value in the document that knows its path, so that an error can name it."""
+    """A value that knows its path, for errors to name. It is JSON data, or what was made of that."""
 
     def __init__(self, value: Json, path: str, origin: str) -> None:
         self.value, self.path, self.origin = value, path, origin
@@ -38,14 +39,19 @@ class Field:
         return self.value
 
     def __getitem__(self, key: str) -> Field:
+        if dataclasses.is_dataclass(self.value):
+            return Field(getattr(self.value, key), f"{self.path}.{key}", self.origin)
         field = Field(self.of(dict).get(key), f"{self.path}.{key}", self.origin)
         if key not in self.value:
             raise field.damaged("is missing")
         return field
 
     def each(self, read: Callable[[Field], _T]) -> tuple[_T, ...]:
-        items = enumerate(self.of(list))
+        items = enumerate(self.value if type(self.value) is tuple else self.of(list))
         return tuple(read(Field(item, f"{self.path}[{index}]", self.origin)) for index, item in items)
+
+    def items(self) -> tuple[Field, ...]:
+        return self.each(lambda item: item)
 
     def text(self) -> str:
         return self.of(str)

@@ -28,7 +28,12 @@ _COMMITTED = ".trt-converter-committed"
 def save(program: Program, folder: PathLike, *, simulation: Sequence[bytes] | None = None) -> None:
     """Write a program, replacing one saved there before. Other files in the folder are left alone."""
     path = Path(folder).expanduser()
-    graphs = (step.graph for step in program.steps if isinstance(step, TorchPiece))
+    graphs = (
+        step.graph
+        for method in program.methods.values()
+        for step in method.steps
+        if isinstance(step, TorchPiece)
+    )
     if kept := [call.path for graph in graphs if "modules" in graph for call in graph["modules"]]:
         raise InputError(
             f"The module {kept[0]!r} could not be traced, so it runs as Python, which a saved model cannot "

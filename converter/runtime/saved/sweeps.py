@@ -5,7 +5,8 @@ from __future__ import annotations
 from ...core import sizes
 from ...core._trt import DTYPES
 from ...core.errors import FormatError
-from ...core.program import SEED, Engine
+from ...core.ports import SEED
+from ...core.program import Engine
 from ...core.sweep import MERGES, PLACE
 from .fields import Field
 

@@ -1,7 +1,5 @@
 """float64 is folded where it is constant, and otherwise computed in float32."""
 
-import json
-
 import pytest
 import torch
 
@@ -36,7 +34,6 @@ def test_a_model_that_needs_float64_fails_verification():
 def test_a_float64_result_keeps_its_dtype(fake_gpu, tmp_path):
     model, x = Fn(lambda x: (x.double().exp(), x + 1)).eval(), randn(5)
     to_trt(model, x).save(tmp_path)
-    assert json.loads((tmp_path / "model.json").read_text())["format_version"] == 2
     torch.testing.assert_close(load(tmp_path)(x), model(x), rtol=1e-6, atol=0)
     with runtime.load(tmp_path) as arrays:
         assert [str(y.dtype) for y in arrays.run({"args_0": x.numpy()}).values()] == ["float64", "float32"]

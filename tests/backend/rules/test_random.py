@@ -1,7 +1,5 @@
 """Random numbers inside an engine."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,7 @@ from torch import nn
 
 from converter import Input, VerificationError, check, compare, runtime, simulator, to_trt
 from converter.backend.lowering import registry
-from converter.core.program import SEED
+from converter.core.ports import SEED
 from tests.backend.rules.networks import randn
 from tests.cases.case import Fn, Net
 
@@ -110,7 +108,6 @@ def test_without_torch_it_follows_numpys_seed(options, fake_gpu, tmp_path):
     x = torch.zeros(1, 8, 400, 400)
     model = Net(lambda m, x: m.conv(x + torch.rand(())), conv=nn.Conv2d(8, 8, 1)).eval()
     to_trt(model, x, **options).save(tmp_path)
-    assert json.loads((tmp_path / "model.json").read_text())["format_version"] == 3
     with runtime.load(tmp_path) as runner:
         (given,), results = runner.inputs, []
         for seed in (5, None, 5):

@@ -1,6 +1,5 @@
 """Where the bound of a length comes from, and what happens beyond it."""
 
-import json
 import math
 
 import pytest
@@ -97,7 +96,6 @@ def test_an_expert_is_bounded_by_the_tokens_and_not_by_their_choices():
 def test_an_output_with_two_lengths_is_saved_and_cut(device, tmp_path):
     model, x = Fn(lambda x: x[x > 0][:, None] * x[x < 0]).eval(), torch.tensor([1.0, -2, 3, -4, -5])
     to_trt(model, x).save(tmp_path)
-    assert json.loads((tmp_path / "model.json").read_text())["format_version"] == 2
     torch.testing.assert_close(converter.load(tmp_path)(x.to(device)).cpu(), model(x))
 
 

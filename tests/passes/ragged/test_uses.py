@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 from converter import Input, InputError, to_trt
 from converter.capture import capture
 from converter.core.options import Options
-from converter.core.program import Program
-from converter.ir.signature import Role
+from converter.core.ports import Role
+from converter.core.program import Method
 from converter.passes.ragged import pad_ragged
 from tests.passes import invariants
 from tests.support import OLDER_TORCH, skipping_what_torch_cannot_trace
@@ -55,8 +55,7 @@ def test_the_padded_graph_in_pytorch(name, shape, totals):
         captured = capture(Use(name).eval(), shape)
     captured = invariants.checked(pad_ragged)(captured, Options(max_length=40))
     signature = captured.signature
-    ends = {key: getattr(signature, key) for key in ("lengths", "further_lengths", "checks")}
-    program = Program((), (), (), **ends)
+    program = Method(signature.outputs, ())
     for node in captured.graph.graph.nodes:
         assert not re.search(r"\bu\d", str(getattr(node.meta.get("val"), "shape", ""))), "nothing is ragged"
 

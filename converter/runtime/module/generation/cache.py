@@ -84,20 +84,32 @@ def assemble(tensors: Mapping[str, torch.Tensor], length: Raw, sliding: Sequence
     return both
 
 
-def parts(cache: Cache) -> dict[str, Cache]:
-    """By the prefix of their tensors' names."""
+def parts(cache: Cache) -> list[Cache]:
+    """The decoder's own cache, and then that for an encoder's output if there is one."""
     if isinstance(cache, EncoderDecoderCache):
-        return {"": cache.self_attention_cache, "source_": cache.cross_attention_cache}
-    return {"": cache}
+        return [cache.self_attention_cache, cache.cross_attention_cache]
+    return [cache]
+
+
+def own(cache: Cache) -> Cache:
+    return parts(cache)[0]
+
+
+def own_tensors(cache: Cache) -> Tensors:
+    return _named(own(cache), "")
+
+
+def source_tensors(cache: Cache) -> Tensors:
+    return _named(parts(cache)[1], "source_") if parts(cache)[1:] else {}
 
 
 def flatten(cache: Cache) -> Tensors:
-    return {
-        f"{prefix}{kind}_{index}": getattr(layer, kind)
-        for prefix, part in parts(cache).items()
-        for index, layer in enumerate(part.layers)
-        for kind in ("keys", "values")
-    }
+    return own_tensors(cache) | source_tensors(cache)
+
+
+def _named(cache: Cache, prefix: str) -> Tensors:
+    layers = enumerate(cache.layers)
+    return {f"{prefix}{kind}_{i}": getattr(layer, kind) for i, layer in layers for kind in ("keys", "values")}
 
 
 def empty(encoder_decoder: bool) -> Cache:

@@ -79,7 +79,7 @@ class Decoding:
         self._check_size(batch, past + count, self._limit)
         if not past:
             cache = self._new_cache(batch, fixed)
-        elif not isinstance(caches.parts(cache)[""].layers[0], Slots):
+        elif not isinstance(caches.own(cache).layers[0], Slots):
             raise InputError("This cache was filled by another model. Pass one that this model has returned.")
         if mask is not None and mask.shape != (batch, past + count):
             raise InputError(
@@ -136,7 +136,7 @@ class Decoding:
         return cache
 
     def _step(self, cache: Cache, tensors: Tensors) -> torch.Tensor:
-        layers = caches.parts(cache)[""].layers
+        layers = caches.own(cache).layers
         start = torch.full((), layers[0].length, dtype=torch.int64, device=self._device)
         outputs = self._parts["decoder"](
             {**tensors, **caches.flatten(cache), "mask": cache.mask, "start": start}

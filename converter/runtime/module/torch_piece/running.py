@@ -42,9 +42,6 @@ class Runner:
     def close(self) -> None:
         self._on.clear()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Runner, (self.piece,)
-
     def _load(self, device: torch.device) -> Function:
         try:
             with torch.inference_mode(False):

@@ -1,0 +1,51 @@
+"""The classes that pickles of formats 1 and 2 name, which held the runtime's own objects.
+
+Only the program and the state are read from those. The module is then made as if it had been loaded.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ...core.aliases import Raw
+from ..saved.fields import Field
+from ..saved.migration import Flat, from_flat
+from . import trt_module
+from .loaded import LoadedProgram
+from .opening import new_module
+
+
+class _Remains:
+    """Keeps the arguments and attributes that a pickle gives it."""
+
+    def __init__(self, *args: Raw, **options: Raw) -> None:
+        self.args = args
+
+
+Call = _Call = Executor = Resident = Runner = State = TorchEngine = TorchSweeps = Weights = _Remains
+TRTMethod = trt_module.TRTMethod
+
+
+class _OldModule:
+    """Becomes one of today's modules as soon as its attributes arrive."""
+
+    def __setstate__(self, old: dict[str, Raw]) -> None:
+        executor, options = old.pop("_executor"), old.pop("_runtime_options", {})
+        parts = {name: _flat(part.program) for name, part in old.pop("_parts", {}).items()}
+        if not hasattr(executor, "loaded"):  # forks share it
+            program = from_flat(_flat(executor.program), parts, Field(None, "", "the pickle"))
+            executor.loaded = LoadedProgram(program, **options)
+        resident = old.pop("_state").args[0] if "_state" in old else None
+        module = new_module(executor.loaded, resident and resident.args[0])
+        old.pop("forward", None)
+        self.__class__ = type(module)
+        self.__setstate__(vars(module) | old)
+
+
+TRTModule = LanguageModel = _OldModule
+
+
+def _flat(program: Raw) -> Flat:
+    """The pickle has given an instance of today's `Program` the fields of its own."""
+    names = {field.name for field in dataclasses.fields(Flat)}
+    return Flat(**{name: value for name, value in vars(program).items() if name in names})
