@@ -10,7 +10,7 @@ import torch
 from converter import Generation, to_trt
 from converter.api.benchmarking import measure
 from converter.core.text import table
-from converter.runtime import cuda_torch
+from converter.runtime.torch import cuda_torch
 
 from .conversion import Row, in_fresh_process
 from .routes import OURS

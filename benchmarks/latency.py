@@ -14,7 +14,7 @@ from torch import nn
 from converter import to_trt
 from converter.api.benchmarking import measure
 from converter.core.text import table
-from converter.runtime import cuda_torch
+from converter.runtime.torch import cuda_torch
 from converter.verification.reference import float32_math
 from tests.cases.zoo import LARGE, ZOO
 

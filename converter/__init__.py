@@ -22,12 +22,12 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not follow __getatt
     from .api.tools.editing import split_conv as split_conv
     from .api.tools.tracing import Tracer as Tracer
     from .api.tools.tracing import trace as trace
-    from .backend.budget import BudgetError as BudgetError
-    from .backend.kernels.plugin import kernel_plugin as kernel_plugin
+    from .backend.budget.activations import BudgetError as BudgetError
     from .backend.lowering import Tensor as Tensor
     from .backend.lowering import rule as rule
+    from .backend.plugins.registry import kernel_plugin as kernel_plugin
     from .backend.support import UnsupportedError as UnsupportedError
-    from .capture.recording import record as record
+    from .capture import record as record
     from .core.errors import ConversionError as ConversionError
     from .core.errors import ConversionWarning as ConversionWarning
     from .core.errors import DeviceError as DeviceError
@@ -41,8 +41,8 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not follow __getatt
     from .ir.extensions import trace_as as trace_as
     from .ir.graph import tensor_of as tensor_of
     from .passes.precision.images import images as images
-    from .runtime.module.trt_module import TRTModule as TRTModule
-    from .runtime.saved.cache import Cache as Cache
+    from .runtime.serialization.engine_cache import Cache as Cache
+    from .runtime.torch.module import TRTModule as TRTModule
 
 _HOMES = {
     "benchmark": "api.benchmarking",
@@ -56,12 +56,12 @@ _HOMES = {
     "split_conv": "api.tools.editing",
     "Tracer": "api.tools.tracing",
     "trace": "api.tools.tracing",
-    "BudgetError": "backend.budget",
-    "kernel_plugin": "backend.kernels.plugin",
+    "BudgetError": "backend.budget.activations",
     "Tensor": "backend.lowering",
     "rule": "backend.lowering",
+    "kernel_plugin": "backend.plugins.registry",
     "UnsupportedError": "backend.support",
-    "record": "capture.recording",
+    "record": "capture",
     "ConversionError": "core.errors",
     "ConversionWarning": "core.errors",
     "DeviceError": "core.errors",
@@ -75,8 +75,8 @@ _HOMES = {
     "trace_as": "ir.extensions",
     "tensor_of": "ir.graph",
     "images": "passes.precision.images",
-    "TRTModule": "runtime.module.trt_module",
-    "Cache": "runtime.saved.cache",
+    "Cache": "runtime.serialization.engine_cache",
+    "TRTModule": "runtime.torch.module",
 }
 
 __all__ = sorted(_HOMES)

@@ -1,5 +1,6 @@
 """The wheel works outside the checkout."""
 
+import collections
 import os
 import re
 import shutil
@@ -44,3 +45,9 @@ def test_type_checkers_and_the_manual_know_every_public_name():
     declared = {name: home for home, name in re.findall(r"from \.([\w.]+) import (\w+) as", source)}
     assert declared == converter._HOMES
     assert [name for name in converter.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+
+
+def test_no_two_classes_share_a_name():
+    source = "".join(path.read_text() for path in (ROOT / "converter").rglob("*.py"))
+    counts = collections.Counter(re.findall(r"(?m)^class (\w+)", source))
+    assert [name for name, count in counts.items() if count > 1] == []

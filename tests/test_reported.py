@@ -1,7 +1,7 @@
 import pytest
 
 from converter import to_trt
-from tests.backend.rules.networks import converts_over
+from tests.backend.lowering.ops.networks import converts_over
 from tests.cases.reported import CASES
 from tests.support import assert_matches, input_shape
 

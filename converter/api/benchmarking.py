@@ -11,14 +11,13 @@ from dataclasses import dataclass
 import torch
 from torch import cuda, nn
 
-from ..capture.copying import private_copy
-from ..capture.input_shape import read_inputs
+from ..capture import private_copy, read_inputs
 from ..core.aliases import Json, Raw
 from ..core.errors import InputError
 from ..core.report import Report
 from ..core.spec import is_size
 from ..core.text import memory, table
-from ..runtime import cuda_torch
+from ..runtime.torch import cuda_torch
 from ..verification.reference import float32_math
 from .functions import to_trt
 

@@ -8,27 +8,23 @@ from types import ModuleType
 
 from torch import nn
 
-from ..backend import kernels
+from ..backend import plugins
 from ..backend.support import Support
-from ..capture.adapter import Adapter, as_module
-from ..capture.copying import private_copy
-from ..capture.input_shape import read_inputs
-from ..capture.profiles import Profiles
-from ..capture.torchscript import as_python
+from ..capture import Adapter, Profiles, as_module, as_python, private_copy, read_inputs
 from ..core.aliases import Raw
 from ..core.errors import InputError
 from ..core.report import Verification
 from ..core.spec import Generation, Input
 from ..ir.graph import without_autocast
 from ..passes.precision.images import Images
-from ..runtime.module import attributes
-from ..runtime.module.calls import initial_state
-from ..runtime.module.language_model import LanguageModel
-from ..runtime.module.opening import read_program, stand_in
-from ..runtime.module.trt_module import TRTMethod, TRTModule
-from ..runtime.pool import MAX_CONTEXTS
-from ..runtime.saved import store
-from ..runtime.saved.cache import Cache
+from ..runtime.engine.pool import MAX_CONTEXTS
+from ..runtime.serialization import store
+from ..runtime.serialization.engine_cache import Cache
+from ..runtime.torch import attributes
+from ..runtime.torch.forward import initial_state
+from ..runtime.torch.language_model import LanguageModel
+from ..runtime.torch.module import TRTMethod, TRTModule
+from ..runtime.torch.opening import read_program, stand_in
 from ..verification.comparison import Comparison
 from . import pipeline
 from .options import parse_options
@@ -183,6 +179,6 @@ def load(
     """Open a folder written by `save`. See docs/runtime.md for the options."""
     with store.opened(folder) as saved:
         program = read_program(saved)
-    kernels.register(program.engines)
+    plugins.register(program.engines)
     store.check_version(program)
     return stand_in(program, {}, cuda_graphs=cuda_graphs, max_contexts=max_contexts)

@@ -13,7 +13,7 @@ from ..core.errors import InputError
 from ..core.options import BACKENDS, FLOATS, PRECISIONS, QUANTIZED, BuilderSettings, Named, Options
 from ..core.text import dtype_name
 from ..core.units import read_bytes
-from ..runtime.saved.cache import Cache
+from ..runtime.serialization.engine_cache import Cache
 
 _SYNONYMS = {
     **dict.fromkeys(("float32", "float", "single", "f32"), "fp32"),

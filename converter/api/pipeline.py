@@ -13,20 +13,16 @@ import torch
 from torch import nn
 
 from .. import verification
-from ..backend.budget import build_within_budget, warn_if_costly
-from ..backend.builder import choose_backend, choose_targets
-from ..backend.engine import Built, Piece, bindings, build_engine, lower_piece
-from ..backend.fallback.partition import partition
-from ..backend.fallback.steps import build_steps, left_in_pytorch
-from ..backend.gpu_budget import OnHost, build_within_gpu_budget
-from ..backend.lowering.optional import optional_forms
+from ..backend.budget.activations import build_within_budget, warn_if_costly
+from ..backend.budget.total import OnHost, build_within_gpu_budget
+from ..backend.budget.weight_streaming import share_weight_budget
+from ..backend.build.builder import choose_backend, choose_targets
+from ..backend.build.engine import Built, Piece, bindings, build_engine, lower_piece
+from ..backend.lowering.patterns.optional import optional_forms
+from ..backend.partition.build_steps import build_steps, left_in_pytorch
+from ..backend.partition.partitioner import partition
 from ..backend.support import Support, warn_of_int8_activations
-from ..backend.weights import share_weight_budget
-from ..capture import Capture, capture
-from ..capture.allocation import check_allocatable
-from ..capture.inputs import Inputs
-from ..capture.outputs import keep_outputs
-from ..capture.state import initial_bytes
+from ..capture import Capture, Inputs, capture, check_allocatable, initial_bytes, keep_outputs
 from ..core import gpu, progress
 from ..core.aliases import Raw
 from ..core.errors import BuildError, CaptureError, InputError, VerificationError, warn
@@ -34,24 +30,24 @@ from ..core.options import Options
 from ..core.ports import Binding, Port, Role
 from ..core.program import Method, Program
 from ..core.report import Report, Verification
+from ..ir.compat.patches import without_garbage_collection
 from ..ir.graph import val
-from ..ir.patches import without_garbage_collection
 from ..passes import experts, precision, rows, swappable
 from ..passes.named import named_modules
 from ..passes.order import run_passes
 from ..passes.precision import summary
 from ..passes.precision.ops import is_quantized
-from ..runtime import cuda_torch
-from ..runtime.checks import describe
-from ..runtime.module.loaded import LoadedProgram
-from ..runtime.module.weights import fingerprint, with_weights
+from ..runtime.common.input_checks import describe
+from ..runtime.torch import cuda_torch
+from ..runtime.torch.loaded_program import LoadedProgram
+from ..runtime.torch.swappable import fingerprint, with_weights
 from ..verification.comparison import Comparison
 from ..verification.conversion import check_range, verify_conversion, verify_distance
 from ..verification.layers import compare_layers
 from ..verification.randomness import Comparable, has_random_fills
 from ..verification.reference import Eager
 from ..verification.swapped import with_other_weights
-from .smaller import KeptEngines, smaller_input_shape
+from .verify_downscaled import KeptEngines, smaller_input_shape
 
 
 def convert(model: nn.Module, input_shape: Raw, options: Options, like: OnHost | None = None) -> Program:

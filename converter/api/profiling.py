@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from ..capture.input_shape import read_inputs
+from ..capture import read_inputs
 from ..core.aliases import Raw
 from ..core.errors import CheckError, InputError
 from ..core.kernels import Kernel, KernelProfile
@@ -18,8 +18,9 @@ from ..core.ports import Binding
 from ..core.program import Engine, Program
 from ..core.report import Report
 from ..core.sizes import evaluate
-from ..runtime import cuda_torch, session
-from ..runtime.module.loaded import LoadedProgram
+from ..runtime.engine import session
+from ..runtime.torch import cuda_torch
+from ..runtime.torch.loaded_program import LoadedProgram
 from .functions import to_trt
 
 #: The first calls compile and load kernels, and are not counted.

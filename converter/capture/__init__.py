@@ -1,6 +1,50 @@
-"""From a model to a graph of plain ATen operators and real weights."""
+"""From a model to a graph of plain ATen operators and real weights.
 
-from .captured import Capture
-from .tracing import capture
+Other packages import from here, and from no module within. `pipeline.py` has the steps in order.
+"""
 
-__all__ = ["Capture", "capture"]
+from .diagnostics.allocation_check import check_allocatable
+from .diagnostics.explain import run_eagerly
+from .effects.abstract_value import AbstractValue, Reader
+from .effects.lift_state import initial_bytes
+from .inputs.parse import as_input, bind, read_dtype, read_inputs, split_arguments
+from .inputs.profiles import Profiles
+from .inputs.record import record
+from .inputs.spec import Inputs
+from .make_fx.cuda_on_cpu import on_cpu
+from .make_fx.source_location import user_line
+from .model.clone import private_copy
+from .model.from_torchao import formats_in
+from .model.method_adapter import Adapter, as_module
+from .model.torchscript import as_python
+from .overrides.interpolate import rescale
+from .pipeline import capture
+from .result import Capture
+from .select_outputs import keep_outputs
+
+__all__ = [
+    "AbstractValue",
+    "Adapter",
+    "Capture",
+    "Inputs",
+    "Profiles",
+    "Reader",
+    "as_input",
+    "as_module",
+    "as_python",
+    "bind",
+    "capture",
+    "check_allocatable",
+    "formats_in",
+    "initial_bytes",
+    "keep_outputs",
+    "on_cpu",
+    "private_copy",
+    "read_dtype",
+    "read_inputs",
+    "record",
+    "rescale",
+    "run_eagerly",
+    "split_arguments",
+    "user_line",
+]

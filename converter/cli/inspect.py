@@ -11,7 +11,7 @@ from ..core.aliases import Json
 from ..core.ports import Binding, Role
 from ..core.program import Method, Program
 from ..core.text import memory
-from ..runtime.saved import store
+from ..runtime.serialization import store
 from .options import Commands
 
 

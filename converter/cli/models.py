@@ -17,11 +17,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ..capture.torchscript import as_python
+from ..capture import as_python
 from ..core.aliases import Raw
 from ..core.errors import ConversionError, InputError, warn
 from ..core.spec import Generation, Input
-from ..ir import private
+from ..ir.compat import private
 from . import checkpoints, weights
 from .inputs import arrange
 

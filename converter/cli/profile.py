@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..core.errors import InputError
 from ..core.kernels import KernelProfile
-from ..runtime.saved import manifest
+from ..runtime.serialization import manifest
 from . import options, plots
 
 #: A plot has this many of the costliest modules.

@@ -15,10 +15,10 @@ from .errors import FormatError
 
 #: For each kind of thing in a pickle, what makes it from its data. Kinds and their keywords never change.
 _MAKERS = {
-    "program": "converter.runtime.module.opening:unpickled_program",
-    "module": "converter.runtime.module.opening:new_module",
-    "method": "converter.runtime.module.trt_module:TRTMethod",
-    "kept call": "converter.ir.kept:restored",
+    "program": "converter.runtime.torch.opening:unpickled_program",
+    "module": "converter.runtime.torch.opening:new_module",
+    "method": "converter.runtime.torch.module:TRTMethod",
+    "kept call": "converter.ir.ops.call_module:restored",
 }
 
 
@@ -34,7 +34,7 @@ def restore(kind: str, data: Mapping[str, Raw]) -> Raw:
     return pkgutil.resolve_name(_MAKERS[kind])(**data)
 
 
-_OLD_RUNTIME = "converter.runtime.module.old_pickles"
+_OLD_RUNTIME = "converter.runtime.torch.old_pickles"
 #: Each module that pickles of an earlier release name, and the one that has those names now.
 _MOVED = {
     # Format 1
@@ -42,22 +42,35 @@ _MOVED = {
     "converter.building.budget": "converter.backend.budget",
     "converter.errors": "converter.core.errors",
     "converter.graph": "converter.ir.graph",
-    "converter.inputs.calling": "converter.ir.calling",
+    "converter.inputs.calling": _OLD_RUNTIME,
     "converter.module": _OLD_RUNTIME,
     "converter.module.execution": _OLD_RUNTIME,
     "converter.module.torch_piece.running": _OLD_RUNTIME,
     "converter.program": "converter.core.program",
     "converter.report": "converter.core.report",
-    "converter.saved.cache": "converter.runtime.saved.cache",
+    "converter.saved.cache": "converter.runtime.serialization.engine_cache",
     "converter.sizes": "converter.core.sizes",
     "converter.spec": "converter.core.spec",
     "converter.support": "converter.backend.support",
     "converter.tools": "converter.api.tools.editing",
     "converter.tools.tracing": "converter.api.tools.tracing",
     # Format 2
-    # FORMAT2
+    "converter.capture.failures": "converter.capture.diagnostics.explain",
+    "converter.ir.kept": "converter.ir.ops.call_module",
+    "converter.passes.replace": "converter.api.tools.replace",
+    "converter.runtime.cuda_torch": _OLD_RUNTIME,
+    "converter.runtime.host.with_torch": _OLD_RUNTIME,
+    "converter.runtime.module.calls": _OLD_RUNTIME,
+    "converter.runtime.module.execution": _OLD_RUNTIME,
+    "converter.runtime.module.language_model": _OLD_RUNTIME,
+    "converter.runtime.module.torch_piece.running": _OLD_RUNTIME,
+    "converter.runtime.module.trt_module": _OLD_RUNTIME,
+    "converter.runtime.module.weights": _OLD_RUNTIME,
+    "converter.runtime.saved.cache": "converter.runtime.serialization.engine_cache",
+    "converter.runtime.state": _OLD_RUNTIME,
 }
-_RENAMED: dict[str, str] = {}
+#: What an old module had that is elsewhere now, or has another name.
+_RENAMED = {"converter.ir.kept:_restored": "converter.ir.ops.call_module:restored"}
 
 
 class _OldModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):

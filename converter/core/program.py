@@ -102,7 +102,7 @@ class Method:
     axes: dict[str, Range] = field(default_factory=dict)
     #: Checked on every call.
     guards: tuple[Guard, ...] = ()
-    #: The Python signature and the structure of the result, as JSON data (see `ir/calling.py`).
+    #: The Python signature and the structure of the result, as JSON data (see `ir/calling/convention.py`).
     calling: Json = None
     #: The dynamic axes along which no row affects another, so a server may join requests (`passes/rows.py`).
     independent: tuple[str, ...] = ()
@@ -219,7 +219,7 @@ class Metadata:
 
     #: The conversion's report, as JSON data (see `report.py`).
     report: Json = None
-    #: The model's plain attributes (see `runtime/module/attributes.py`).
+    #: The model's plain attributes (see `runtime/torch/attributes.py`).
     attributes: dict[str, Json] = field(default_factory=dict, repr=False)
     #: Where some weights are swappable, a fingerprint of each other entry of the state dict. That of state
     #: is empty, as it may differ.

@@ -17,7 +17,7 @@ from torch.fx.node import Argument
 
 from ..core.aliases import Raw
 from ..core.errors import InputError, warn
-from . import private
+from .compat import private
 from .graph import Operator, arguments, written_arguments
 
 ENTRY_POINTS = "trt_converter.rules"

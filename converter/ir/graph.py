@@ -23,10 +23,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import Argument
 
 from ..core.errors import InputError
-from . import meta, private
+from . import meta
+from .compat import private
+from .compat.patches import any_size
 from .meta import Origin
-from .oracle import for_all_sizes, holds_for_all_sizes
-from .patches import any_size
+from .symbolic.shape_env import for_all_sizes, holds_for_all_sizes
 
 Size: TypeAlias = int | torch.SymInt
 Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool

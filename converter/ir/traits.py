@@ -16,7 +16,7 @@ from enum import Enum, Flag, auto
 import torch
 from torch import fx
 
-from . import private
+from .compat import private
 from .graph import Size, at_most, attribute, bind_schema, called, on_copies, val
 
 

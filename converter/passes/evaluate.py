@@ -11,9 +11,9 @@ from torch import fx
 from torch.fx.node import Argument
 
 from ..core.errors import InputError
-from ..ir import private
+from ..ir.compat import private
 from ..ir.graph import HALF_DTYPES, attribute, op_name, origin, val
-from ..ir.kv_cache import UPDATE_CACHE
+from ..ir.ops.kv_cache import UPDATE_CACHE
 
 #: Computes a node, given a way to read the nodes before it.
 Compute = Callable[[fx.Node, Callable[[fx.Node], Argument]], Argument]

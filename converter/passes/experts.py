@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from torch import fx
 
 from ..capture import Capture
-from ..capture.subgraphs import splice, trace_function
 from ..core.options import Options
 from ..ir import meta
 from ..ir.graph import (
@@ -31,6 +30,7 @@ from ..ir.graph import (
     val,
 )
 from ..ir.traits import flops, total_flops
+from ..ir.transforms.subgraph import splice, trace_function
 from .named import is_named
 
 aten = torch.ops.aten

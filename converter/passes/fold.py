@@ -11,7 +11,8 @@ from torch.fx.node import Argument
 
 from ..capture import Capture
 from ..core.options import Options
-from ..ir import private
+from ..ir.analysis.values import evaluate
+from ..ir.compat import private
 from ..ir.graph import (
     Size,
     arguments,
@@ -27,7 +28,6 @@ from ..ir.graph import (
     val,
 )
 from ..ir.traits import Cost, may_draw, moves, traits
-from ..ir.values import evaluate
 
 aten = torch.ops.aten
 

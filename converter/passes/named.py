@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from ..core.aliases import Raw
 from ..core.errors import InputError, warn
-from ..ir import private
+from ..ir.compat import private
 from ..ir.graph import op_name, origin
 
 #: Capture gives these operators one form.

@@ -16,7 +16,7 @@ from torch import fx
 from ..capture import Capture
 from ..core.options import Options
 from ..ir import meta
-from ..ir.axes import permutation
+from ..ir.analysis.axis_independence import permutation
 from ..ir.graph import arguments, called, copy_module, finish, statically_known, val
 from ..ir.traits import Access, traits
 

@@ -14,8 +14,8 @@ import sympy
 import torch
 from torch import fx
 
-from ..ir import private
-from ..ir.axes import keeps_apart
+from ..ir.analysis.axis_independence import keeps_apart
+from ..ir.compat import private
 from ..ir.graph import SYMBOLIC, Size, called, val
 from ..ir.traits import Access, takes_shape, traits
 

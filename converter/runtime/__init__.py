@@ -1,5 +1,5 @@
 """Running engines. `load` runs a saved model on NumPy arrays, and nothing it imports imports torch."""
 
-from .runner import Runner, load
+from .numpy.runner import Runner, load
 
 __all__ = ["Runner", "load"]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ..core.errors import InputError
 from ..core.program import Program
-from ..runtime.runner import require_engines_only
-from ..runtime.saved import files, store
-from ..runtime.saved.files import PathLike
+from ..runtime.numpy.runner import require_engines_only
+from ..runtime.serialization import atomic_io, store
+from ..runtime.serialization.atomic_io import PathLike
 from . import triton_config
 
 # Exported repositories import this name, so it must never move.
@@ -115,21 +115,21 @@ def _check_target(target: Path, source: Path, force: bool) -> None:
 
 
 def _write(target: Path, program: Program, backend: str, config: str) -> None:
-    draft, old = files.unique(target.parent, ".draft-"), files.unique(target.parent, ".old-")
+    draft, old = atomic_io.unique(target.parent, ".draft-"), atomic_io.unique(target.parent, ".old-")
     version = draft / "1"
     try:
         version.mkdir(parents=True)
-        files.write(draft / "config.pbtxt", config.encode())
+        atomic_io.write(draft / "config.pbtxt", config.encode())
         if backend == "python":
             store.save(program, version)
-            files.write(version / "model.py", _MODEL_PY)
+            atomic_io.write(version / "model.py", _MODEL_PY)
         else:
-            files.write(version / "model.plan", program.engines[0].plan)
+            atomic_io.write(version / "model.plan", program.engines[0].plan)
         if os.path.lexists(target):
             os.rename(target, old)
         os.rename(draft, target)
     finally:
         if os.path.lexists(old) and not os.path.lexists(target):
             os.rename(old, target)
-        files.remove(draft)
-        files.remove(old)
+        atomic_io.remove(draft)
+        atomic_io.remove(old)

@@ -36,7 +36,7 @@ def _address(weights: TrtObject) -> int | None:
     return native.values if (native.type, native.count) == (int(weights.dtype), weights.size) else None
 
 
-class Memory:
+class SharedMemory:
     """The tensors whose storage TensorRT was given by pointer."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from ..core.aliases import TrtObject
 from . import dtypes
-from .memory import Memory
+from .memory import SharedMemory
 from .network import Attribute, Layer, Network, Wire, topological
 
 _WINDOW = "stride_nd pre_padding post_padding padding_mode"
@@ -92,7 +92,7 @@ def read(network: TrtObject, trt: TrtObject, memory: Iterable[torch.Tensor] = ()
 
     Weights that lie in one of the CPU tensors in `memory` share its storage. Others are copied.
     """
-    reader = _Reader(trt, Memory(memory))
+    reader = _Reader(trt, SharedMemory(memory))
     inputs = [reader.wire(network.get_input(i)) for i in range(network.num_inputs)]
     layers = [reader.layer(network.get_layer(i)) for i in range(network.num_layers)]
     outputs = [reader.wire(network.get_output(i)) for i in range(network.num_outputs)]
@@ -115,7 +115,7 @@ def _named_axes(network: TrtObject) -> dict[str, list[tuple[str, int]]]:
 
 
 class _Reader:
-    def __init__(self, trt: TrtObject, memory: Memory) -> None:
+    def __init__(self, trt: TrtObject, memory: SharedMemory) -> None:
         self._trt = trt
         self._memory = memory
         # The bindings give one Python object for each C++ object as long as that Python object

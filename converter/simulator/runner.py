@@ -14,7 +14,7 @@ from . import dtypes
 from .layers import KERNELS
 from .network import Layer, Network, Wire
 from .rows import Rows
-from .schedule import BOUNDARIES, Block, Region, schedule
+from .schedule import BOUNDARIES, Block, ControlFlow, schedule
 
 Observer = Callable[[str, torch.Tensor], None]
 Values = dict[Wire, torch.Tensor]
@@ -143,7 +143,7 @@ def _outputs(layer: Layer, *results: torch.Tensor) -> Values:
     return {wire: dtypes.convert(value, wire.dtype) for wire, value in zip(layer.outputs, results)}
 
 
-def _conditional(region: Region, outer: Values) -> Values:
+def _conditional(region: ControlFlow, outer: Values) -> Values:
     condition = outer[region.layers("CONDITION")[0].sources[0]]
     entered = {layer.outputs[0]: outer[layer.sources[0]] for layer in region.layers("CONDITIONAL_INPUT")}
     results = _block(region.blocks[0 if condition else 1], outer | entered)
@@ -153,7 +153,7 @@ def _conditional(region: Region, outer: Values) -> Values:
     return outputs
 
 
-def _loop(loop: Region, outer: Values) -> Values:
+def _loop(loop: ControlFlow, outer: Values) -> Values:
     condition, body = loop.blocks
     recurrences, iterators = loop.layers("RECURRENCE"), loop.layers("ITERATOR")
     count = next((int(outer[wire]) for wire in loop.limits("COUNT")), None)
@@ -197,7 +197,7 @@ def _iterate(layer: Layer, x: torch.Tensor, trip: int, count: int | None) -> tor
     return x.select(layer["axis"], trip)
 
 
-def _unrun_shape(loop: Region, collector: Layer, values: Values) -> tuple[int, ...]:
+def _unrun_shape(loop: ControlFlow, collector: Layer, values: Values) -> tuple[int, ...]:
     """The shape of the items that a loop of no trips would have collected."""
     wire, body = collector.sources[0], loop.blocks[1]
     if wire.shape is not None and -1 not in wire.shape:

@@ -23,13 +23,13 @@ BOUNDARIES = (*_ENTRIES, *_EXITS, "TRIP_LIMIT", "CONDITION")
 class Block:
     """Steps that compute `results` from `sources`. Each comes with the tensors that die after it."""
 
-    steps: list[tuple[Layer | Region | Rows, list[Wire]]]
+    steps: list[tuple[Layer | ControlFlow | Rows, list[Wire]]]
     sources: list[Wire]
     results: list[Wire]
 
 
 @dataclass(eq=False)
-class Region:
+class ControlFlow:
     """A loop or a conditional, which the block around it runs as one step.
 
     A loop's blocks are its `while` condition and its body, whose results are the recurrences' next
@@ -82,7 +82,7 @@ class _Scheduler:
         self._makers = {wire: layer for layer in network.layers for wire in layer.outputs}
         self._assertions = [layer for layer in network.layers if layer.kind == "ASSERTION"]
         self._users: dict[Wire, list[Layer]] = defaultdict(list)
-        self._regions: dict[int, Region] = defaultdict(Region)
+        self._regions: dict[int, ControlFlow] = defaultdict(ControlFlow)
         for layer in network.layers:
             for wire in layer.sources:
                 self._users[wire].append(layer)
@@ -91,7 +91,7 @@ class _Scheduler:
         for region in self._regions.values():
             region.inside = self._downstream(region, region.layers(*_ENTRIES))
 
-    def _downstream(self, region: Region, entries: list[Layer]) -> set[Layer]:
+    def _downstream(self, region: ControlFlow, entries: list[Layer]) -> set[Layer]:
         own, pending = set(region.boundary), list(entries)
         found: set[Layer] = set()
         while pending:
@@ -104,7 +104,7 @@ class _Scheduler:
             pending += fresh
         return found
 
-    def assertions(self, region: Region | None) -> list[Layer]:
+    def assertions(self, region: ControlFlow | None) -> list[Layer]:
         """The assertions directly inside `region`, and not in one nested in it."""
         nested = [
             other
@@ -117,8 +117,8 @@ class _Scheduler:
             if (region is None or layer in region.inside) and not any(layer in r.inside for r in nested)
         ]
 
-    def block(self, region: Region | None, results: list[Wire], assertions: list[Layer]) -> Block:
-        def steps_for(wires: Iterable[Wire]) -> Iterable[Layer | Region]:
+    def block(self, region: ControlFlow | None, results: list[Wire], assertions: list[Layer]) -> Block:
+        def steps_for(wires: Iterable[Wire]) -> Iterable[Layer | ControlFlow]:
             for wire in wires:
                 layer = self._makers.get(wire)
                 if layer is None or (region is not None and layer not in region.inside):
@@ -128,21 +128,26 @@ class _Scheduler:
                 elif layer.kind in _EXITS:
                     yield self._expand(self._regions[layer.region])
 
-        def needs(step: Layer | Region) -> Iterable[Layer | Region]:
+        def needs(step: Layer | ControlFlow) -> Iterable[Layer | ControlFlow]:
             return steps_for(step.sources)
 
-        def position(step: Layer | Region) -> int:
+        def position(step: Layer | ControlFlow) -> int:
             return self._position[step if isinstance(step, Layer) else step.boundary[-1]]
 
         needed = topological([*assertions, *steps_for(results)], needs)
         # The author's order is kept: it is the one that was chosen to keep memory low.
         single = topological(sorted(needed, key=position), needs)
-        outside = [*results, *(wire for step in single if isinstance(step, Region) for wire in step.sources)]
+        outside = [
+            *results,
+            *(wire for step in single if isinstance(step, ControlFlow) for wire in step.sources),
+        ]
         chains = (
             find_rows([step for step in single if isinstance(step, Layer)], outside) if self._by_rows else []
         )
-        chain_of: dict[Layer | Region, Rows] = {layer: chain for chain in chains for layer in chain.layers}
-        order: list[Layer | Region | Rows] = [
+        chain_of: dict[Layer | ControlFlow, Rows] = {
+            layer: chain for chain in chains for layer in chain.layers
+        }
+        order: list[Layer | ControlFlow | Rows] = [
             chain_of.get(step) or step
             for step in single
             if step not in chain_of or step is chain_of[step].layers[-1]
@@ -156,7 +161,7 @@ class _Scheduler:
         sources = [wire for wire in dict.fromkeys(used) if wire not in made]
         return Block([(step, dying[step]) for step in order], sources, results)
 
-    def _expand(self, region: Region) -> Region:
+    def _expand(self, region: ControlFlow) -> ControlFlow:
         if region.blocks:
             return region
         region.blocks, outer = self._loop(region) if region.is_loop else self._conditional(region)
@@ -166,7 +171,7 @@ class _Scheduler:
         region.sources = list(dict.fromkeys([*outer, *(layer.sources[0] for layer in entries), *captured]))
         return region
 
-    def _loop(self, loop: Region) -> tuple[tuple[Block, ...], list[Wire]]:
+    def _loop(self, loop: ControlFlow) -> tuple[tuple[Block, ...], list[Wire]]:
         for layer in (*loop.layers("RECURRENCE"), *loop.collectors):
             if len(layer.sources) != 2:
                 raise SimulationError(f"Layer {layer.name!r} ({layer.kind}) lacks its second input.")
@@ -177,7 +182,7 @@ class _Scheduler:
         blocks = self.block(loop, loop.limits("WHILE"), []), self.block(loop, results, self.assertions(loop))
         return blocks, [*loop.limits("COUNT"), *(layer.sources[1] for layer in loop.collectors)]
 
-    def _conditional(self, region: Region) -> tuple[tuple[Block, ...], list[Wire]]:
+    def _conditional(self, region: ControlFlow) -> tuple[tuple[Block, ...], list[Wire]]:
         if not region.layers("CONDITION"):
             raise SimulationError(f"The conditional of layer {region.boundary[0].name!r} has no condition.")
         blocks = []

@@ -11,17 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from .. import simulator
-from ..capture import Capture
-from ..capture.copying import private_copy
-from ..capture.failures import run_eagerly
-from ..capture.inputs import Inputs
+from ..capture import Capture, Inputs, private_copy, run_eagerly
 from ..core.errors import ConversionError, InputError, VerificationError, warn
 from ..core.options import Options
 from ..core.program import Method
 from ..core.report import Verification
 from ..passes.precision.ops import is_quantized
 from ..passes.precision.summary import float_format
-from ..runtime.module.loaded import LoadedProgram
+from ..runtime.torch.loaded_program import LoadedProgram
 from . import sets
 from .comparison import Comparison
 from .kernels import compare_on_gpu, faulty_fusion
@@ -50,7 +47,7 @@ def reference_for(captured: Capture, method: Method, original: Reference) -> Ref
     )
 
 
-class _Graph:
+class _CapturedGraph:
     def __init__(self, captured: Capture, options: Options, method: Method) -> None:
         self._captured, self._options = captured, options
         self.opaque = any(e.network and simulator.missing(e.network) for e in method.engines)
@@ -77,7 +74,7 @@ def verify_conversion(
     """Check the engines that were made from `captured`. A mismatch raises, with a table of the layers."""
     inputs, format = captured.inputs, float_format(captured.graph, options.tf32)
     reference = reference_for(captured, loaded.method, original)
-    graph = _Graph(captured, options, loaded.method)
+    graph = _CapturedGraph(captured, options, loaded.method)
     try:
         checked = verify(loaded, reference, inputs, format, graph, options.fp32_accumulation)
         allowed = format_of(loaded, format, options.fp32_accumulation)

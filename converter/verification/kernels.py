@@ -18,7 +18,7 @@ from ..core.ports import Binding
 from ..core.profile import Profile
 from ..core.text import dtype_name
 from ..ir.graph import op_name, origin
-from ..runtime import cuda_torch
+from ..runtime.torch import cuda_torch
 from .comparison import Comparison
 from .layers import Lowered
 from .reference import Tensors

@@ -19,16 +19,17 @@ import torch
 from torch import fx
 
 from .. import simulator
-from ..backend.builder import Builder
-from ..backend.lowering import Network, Tensor, lower
+from ..backend.build.builder import Builder
+from ..backend.lowering import NetworkBuilder, Tensor, lower
 from ..capture import Capture
 from ..core.errors import ConversionWarning
 from ..core.options import Options
 from ..core.ports import SEED
-from ..ir import meta, private
+from ..ir import meta
+from ..ir.compat import private
 from ..ir.extensions import fp32_sources
-from ..ir.generator import SHARED_SEED
 from ..ir.graph import called, fake_mode, floats, op_name, origin
+from ..ir.ops.generator import SHARED_SEED
 from ..ir.traits import Family, attention_mask, in_family, is_random
 from ..passes.evaluate import Run, in_fp32, widen
 from ..passes.named import named_nodes
@@ -62,7 +63,7 @@ class Lowered:
         builder = Builder(dataclasses.replace(options, skips_arms=False))
         self.captured, self.builder, self._tensors = captured, builder, tensors
         module, values = captured.graph, dict[fx.Node, object]()
-        net = Network(self.builder, fake_mode(module.graph))
+        net = NetworkBuilder(self.builder, fake_mode(module.graph))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConversionWarning)  # conversion gives these
             named = named_nodes(module.graph, captured.model, options.fallback or ())
@@ -85,7 +86,7 @@ class Lowered:
             if node.op != "get_attr"
         }
 
-    def read(self) -> simulator.Network:
+    def read(self) -> simulator.NetworkBuilder:
         return simulator.read(self.builder.network, self.builder.backend.trt, self.builder.memory)
 
     def compare(self, run: Callable[[Observer], object], on_gpu: bool = False) -> Comparison:

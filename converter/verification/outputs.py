@@ -11,13 +11,13 @@ from typing import Protocol
 
 import torch
 
-from ..capture.inputs import Inputs
+from ..capture import Inputs
 from ..core import progress
 from ..core.errors import InputError, VerificationError, warn
 from ..core.program import Method
 from ..core.report import Verification
-from ..runtime.checks import bind_axes, check_shapes
-from ..runtime.module.loaded import LoadedProgram
+from ..runtime.common.input_checks import bind_axes, check_shapes
+from ..runtime.torch.loaded_program import LoadedProgram
 from . import sets
 from .judge import FEW, Verdict, judge
 from .quantized import Quantized
@@ -129,7 +129,7 @@ def _in_a_row(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _Outputs:
     """The outputs for one set of inputs."""
 
     got: Tensors
@@ -146,7 +146,7 @@ def compare(
         with drawn():
             return reference.verdicts(loaded.compute, tensors, format)
 
-    def call(tensors: Tensors, kept: Callable[[Tensors], Tensors] = dict) -> _Call:
+    def call(tensors: Tensors, kept: Callable[[Tensors], Tensors] = dict) -> _Outputs:
         def rounded(seed: int | None) -> Tensors:
             with drawn():
                 return kept(reference(tensors, Rounding(format, seed)))
@@ -154,7 +154,7 @@ def compare(
         with drawn():
             want = kept(reference(tensors))
         with drawn():
-            return _Call(kept(loaded.compute(tensors)), want, functools.cache(rounded))
+            return _Outputs(kept(loaded.compute(tensors)), want, functools.cache(rounded))
 
     calls = [call(tensors)]
     verdicts, as_sets = _verdicts(calls[0], loaded.method, format)
@@ -175,7 +175,7 @@ def compare(
     return verdicts
 
 
-def _verdicts(call: _Call, method: Method, format: Format) -> tuple[dict[str, Verdict], set[str]]:
+def _verdicts(call: _Outputs, method: Method, format: Format) -> tuple[dict[str, Verdict], set[str]]:
     """On each output, and which of them were compared as sets of rows."""
     paired: dict[str, Verdict] = {}
     for group in sets.of_varying_length(method, call.want):
@@ -187,10 +187,10 @@ def _verdicts(call: _Call, method: Method, format: Format) -> tuple[dict[str, Ve
     return {name: (plain | paired)[name] for name in call.want}, set(paired)
 
 
-def _judge(calls: Sequence[_Call], name: str, format: Format) -> Verdict:
+def _judge(calls: Sequence[_Outputs], name: str, format: Format) -> Verdict:
     """One output of these calls, as if it were one tensor."""
 
-    def joined(part: Callable[[_Call], Tensors]) -> torch.Tensor:
+    def joined(part: Callable[[_Outputs], Tensors]) -> torch.Tensor:
         return (
             torch.cat([part(call)[name].flatten() for call in calls]) if calls[1:] else part(calls[0])[name]
         )

@@ -9,22 +9,20 @@ import torch
 
 from .. import simulator
 from ..core.program import Program, TorchPiece
-from ..ir import generator, private
+from ..ir.compat import private
 from ..ir.graph import bind_schema, written_arguments
-from ..ir.random import DEFINITIONS
+from ..ir.ops import generator
+from ..ir.ops.random import DEFINITIONS
 from ..ir.traits import may_draw
-from ..runtime.module import torch_piece
-from ..runtime.module.loaded import LoadedProgram
+from ..runtime.torch import fallback
+from ..runtime.torch.loaded_program import LoadedProgram
 
 
 @contextlib.contextmanager
 def same_draws(program: Program) -> Iterator[None]:
     """Around one run of either. The caller's generators are left as they were."""
     ops = [
-        op
-        for step in program.main.steps
-        if isinstance(step, TorchPiece)
-        for op in torch_piece.operators(step)
+        op for step in program.main.steps if isinstance(step, TorchPiece) for op in fallback.operators(step)
     ]
     if program.main.takes_seed or has_random_fills(program) or any(map(may_draw, ops)):
         with shared_draws():

@@ -10,12 +10,11 @@ from typing import Protocol
 import torch
 from torch import nn
 
-from ..capture.copying import private_copy
-from ..capture.failures import run_eagerly
-from ..capture.inputs import Inputs
+from ..capture import Inputs, private_copy, run_eagerly
 from ..core.errors import InputError, VerificationError
 from ..core.program import Method
-from ..ir import private, structure
+from ..ir.calling import structure
+from ..ir.compat import private
 from ..ir.graph import HALF_DTYPES
 from .rounding import Rounding
 

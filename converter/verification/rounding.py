@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..ir import private
+from ..ir.compat import private
 from ..ir.graph import written_arguments
 from ..ir.traits import Family, operator_traits
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import fx
 
-from ..capture.inputs import Inputs
+from ..capture import Inputs
 from ..core.errors import InputError
 from ..ir.graph import floats, is_constant, val
 from ..passes.evaluate import Run, in_fp32

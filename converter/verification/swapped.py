@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from ..capture.copying import private_copy
+from ..capture import private_copy
 from ..passes.swappable import named_weights
 from .reference import Tensors
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from converter import ConversionError, DeviceError, InputError, to_trt
 from converter.core import install
-from converter.runtime import cuda_torch
+from converter.runtime.torch import cuda_torch
 from tests.fake_device.machines import MACHINES, machine
 
 ROOT = Path(__file__).parents[2]

@@ -9,12 +9,13 @@ import pytest
 import torch
 from torch import nn
 
-from converter.backend.kernels import in_pytorch
+from converter.backend.plugins import torch_op
 from converter.capture import capture
 from converter.core import gpu
 from converter.core.ports import Binding
 from converter.core.program import Engine
-from converter.runtime import cuda_torch, graphs, session
+from converter.runtime.engine import cuda_graph, session
+from converter.runtime.torch import cuda_torch
 from converter.verification.reference import float32_math
 
 driver = pytest.importorskip("cuda.bindings.driver")
@@ -25,9 +26,9 @@ def test_our_constants_are_the_drivers():
     attribute = driver.CUdevice_attribute
     assert gpu._CAPABILITY_MAJOR == attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
     assert gpu._CAPABILITY_MINOR == attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
-    assert graphs.NON_BLOCKING == driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-    assert graphs._NO_TIMING == driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
-    assert graphs._THREAD_LOCAL == driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    assert cuda_graph.NON_BLOCKING == driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+    assert cuda_graph._NO_TIMING == driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+    assert cuda_graph._THREAD_LOCAL == driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 
 
 @needs_cuda
@@ -86,7 +87,7 @@ def test_the_torch_runtimes_threads_streams_and_graphs(copy, cuda_graphs, monkey
     engine, launchers = Engine(b"", (x,), (y,), "tensorrt", "", (), 0, 0, 1), []
 
     def new_context():
-        launchers.append(graphs.Launcher(capture=cuda_graphs))
+        launchers.append(cuda_graph.Launcher(capture=cuda_graphs))
         return session.Context(engine, Copier(copy), (), launchers[-1], cuda_graphs, None)
 
     opened = types.SimpleNamespace(
@@ -124,7 +125,7 @@ def test_a_model_on_the_gpu_is_captured_and_left_there():
 @needs_cuda
 def test_a_plugin_sees_the_engines_memory_as_tensors():
     x = torch.zeros(2, 3, dtype=torch.bfloat16, device="cuda")
-    in_pytorch._view(types.SimpleNamespace(shape=(2, 3), data_ptr=x.data_ptr()), "bfloat16").add_(2)
+    torch_op._view(types.SimpleNamespace(shape=(2, 3), data_ptr=x.data_ptr()), "bfloat16").add_(2)
     assert x.unique().tolist() == [2]
 
 

@@ -24,13 +24,13 @@ from unittest import mock
 
 from converter import simulator
 from converter.api import benchmarking
-from converter.backend.builder import Builder
+from converter.backend.build.builder import Builder
 from converter.core import _trt, gpu
 from converter.core.program import Engine
-from converter.runtime import cuda_torch
-from converter.runtime.kernel_cache import VARIABLE
-from converter.runtime.pool import Pool
-from converter.runtime.saved import store
+from converter.runtime.engine.kernel_cache import VARIABLE
+from converter.runtime.engine.pool import Pool
+from converter.runtime.serialization import store
+from converter.runtime.torch import cuda_torch
 
 from . import trt_runtime
 from .device import Device, Fault

@@ -5,9 +5,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from converter import Input, to_trt
-from converter.backend.lowering import query_blocks
+from converter.backend.lowering import chunked_attention
 from converter.simulator import runner
-from tests.backend.rules.networks import layer_types, randn
+from tests.backend.lowering.ops.networks import layer_types, randn
 from tests.cases.case import Fn, Net
 from tests.support import assert_matches, converts
 
@@ -98,7 +98,7 @@ def test_scores_beyond_fp16_keep_attention_in_fp32():
     ids=["causal", "window", "zeros", "padding"],
 )
 def test_attention_in_fp32_takes_a_block_of_queries_at_a_time(fn, monkeypatch):
-    monkeypatch.setattr(query_blocks, "_BLOCK", 4)
+    monkeypatch.setattr(chunked_attention, "_BLOCK", 4)
     m = to_trt(Fn(fn).eval(), shapes(8192), verify=False)
     assert "ITERATOR" in layer_types(m) and m.report.activation_bytes < 4 * 8192 * 8192
     for tokens in (1, 8, 11):
@@ -146,7 +146,7 @@ def by_einsum(x, real):
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2)])
 @pytest.mark.parametrize("fn", [relative_bias, transposed_bias, like_t5, with_heads_in_the_batch, by_einsum])
 def test_a_bias_from_a_table_is_computed_for_a_block_of_queries(fn, precision, tolerance, monkeypatch):
-    monkeypatch.setattr(query_blocks, "_BLOCK", 4)
+    monkeypatch.setattr(chunked_attention, "_BLOCK", 4)
     m = to_trt(Fn(fn).eval(), shapes(8192), precision=precision, verify=False)
     assert m.report.activation_bytes < 8192 * 8192
     for tokens in (1, 8, 11):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from converter import Input, check, to_trt
-from tests.backend.rules.networks import randn
+from tests.backend.lowering.ops.networks import randn
 from tests.cases.case import Fn, Net
 from tests.support import assert_matches, converts
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from converter import Input, to_trt
-from tests.backend.rules.networks import randn
+from tests.backend.lowering.ops.networks import randn
 from tests.cases.case import Net
 from tests.support import assert_matches, converts
 

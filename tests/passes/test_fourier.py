@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from converter import Input, load, to_trt
-from tests.backend.rules.exact import at_every_size
-from tests.backend.rules.networks import randn
+from tests.backend.lowering.ops.exact import at_every_size
+from tests.backend.lowering.ops.networks import randn
 from tests.cases.case import Fn, Net
 from tests.support import assert_matches, converts
 

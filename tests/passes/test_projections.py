@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from converter import Input, to_trt
-from tests.backend.rules.networks import randn, randomized
+from tests.backend.lowering.ops.networks import randn, randomized
 from tests.cases.case import Net
 from tests.support import assert_matches, converts
 

@@ -16,8 +16,8 @@ import numpy as np
 import tensorrt_bindings as trt
 import torch
 
-from converter.backend import kernels
-from converter.backend.kernels import ahead_of_time, in_pytorch
+from converter.backend import plugins as kernels
+from converter.backend.plugins import torch_op, triton_aot
 from converter.core import _trt
 from tests.plugins.test_kernels import call_of, pool
 from trt_plugins import correlation
@@ -75,8 +75,8 @@ def described(dtype, shape):
 
 def compiled_kernel():
     call = call_of(correlation.correlation, correlation.launch, precision="fp16")
-    definition = ahead_of_time.define(plugins, backend, correlation.kernel, call, "sm86")
-    assert ahead_of_time.define(plugins, backend, correlation.kernel, call, "sm86") is definition
+    definition = triton_aot.define(plugins, backend, correlation.kernel, call, "sm86")
+    assert triton_aot.define(plugins, backend, correlation.kernel, call, "sm86") is definition
     plugin, expressions = create(definition, trt.TensorRTPhase.BUILD), Expressions()
     shapes = [[2, 3, 5, 7]] * 2
     assert outputs_of(plugin, [trt.float16] * 2, shapes, expressions) == ([trt.float16], [[2, 9, 5, 7]])
@@ -104,7 +104,7 @@ def calling_pytorch():
     saved = types.SimpleNamespace(backend="tensorrt", plugins=[json.dumps(record)])
     kernels.register([saved])
     (name,) = [name for name in vars(plugins.op.trt_converter) if "pool" in name]
-    definition = in_pytorch.define(plugins, backend, pool, call_of(pool).record)
+    definition = torch_op.define(plugins, backend, pool, call_of(pool).record)
     assert definition.plugin_id.endswith(name), "loading must define the plugin that converting did"
 
     a, b = torch.randn(2, 3, 5, 7), torch.randn(2, 3, 5, 7)

@@ -17,10 +17,10 @@ from packaging.version import Version
 
 import converter
 from converter import ConversionError, Input, Unsupported, UnsupportedError, kernel_plugin, rule, to_trt
-from converter.backend.kernels.ahead_of_time import compile_kernel
-from converter.backend.kernels.call import describe
 from converter.backend.lowering import registry
-from converter.runtime.saved import store
+from converter.backend.plugins.descriptor import describe
+from converter.backend.plugins.triton_aot import compile_kernel
+from converter.runtime.serialization import store
 from tests.cases.case import Fn
 from tests.support import assert_matches
 

@@ -10,7 +10,7 @@ from converter.core import _trt, gpu
 from converter.core.ports import Binding, Role
 from converter.core.program import Engine, Method, Program
 from converter.core.sizes import Range, evaluate
-from converter.runtime.saved import store
+from converter.runtime.serialization import store
 
 AXES = {"batch": Range(0, 4, 16)}
 SCALE = np.arange(1, 5, dtype=np.float32).reshape(1, 4)

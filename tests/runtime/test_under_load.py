@@ -14,7 +14,7 @@ import torch
 
 from converter.core import _trt
 from converter.core.errors import DeviceError
-from converter.runtime import cuda_torch
+from converter.runtime.torch import cuda_torch
 from tests.fake_device.trt_runtime import IExecutionContext
 
 from . import programs

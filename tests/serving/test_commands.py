@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from converter import cli
-from converter.runtime.saved import store
-from tests.runtime.test_store import FORMAT_1
+from converter.runtime.serialization import store
+from tests.runtime.serialization.test_store import FORMAT_1
 
 MODEL = "import torch\ndef make(): return torch.nn.Conv2d(3, 4, 3).eval()\n"
 

@@ -9,7 +9,7 @@ from converter.core.errors import InputError
 from converter.core.ports import Binding
 from converter.core.program import Engine, Method, Program, TorchPiece
 from converter.core.sizes import Guard, Range
-from converter.runtime.saved import files, store
+from converter.runtime.serialization import atomic_io, store
 from converter.serving import export_triton
 
 from .server import needs_triton, run_client
@@ -146,7 +146,7 @@ def test_a_full_disk_leaves_the_old_model(export, tmp_path, monkeypatch):
     def write(path, data):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(files, "write", write)
+    monkeypatch.setattr(atomic_io, "write", write)
     with pytest.raises(InputError, match="No space left"):
         export_triton(tmp_path / "my model (2)", tmp_path / "repository", force=True)
     assert listing(tmp_path / "repository") == before and len(os.listdir(tmp_path / "repository")) == 1

@@ -17,11 +17,11 @@ from torch import fx
 from ...core.aliases import Raw
 from ...core.errors import ConversionError, DeviceError, InputError, warn
 from ...core.options import Options
-from ...ir import private
-from ...runtime import cuda_torch
-from ...runtime.checks import bind_axes
-from ...runtime.module.loaded import LoadedProgram
-from ...runtime.module.trt_module import TRTModule
+from ...ir.compat import private
+from ...runtime.common.input_checks import bind_axes
+from ...runtime.torch import cuda_torch
+from ...runtime.torch.loaded_program import LoadedProgram
+from ...runtime.torch.module import TRTModule
 from .. import pipeline
 from ..options import parse_options
 from .frame import Frame

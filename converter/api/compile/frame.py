@@ -11,11 +11,12 @@ import torch
 from torch import fx, nn
 from torch.fx.node import Argument
 
-from ...capture.places import user_line
+from ...capture import user_line
 from ...core.aliases import Raw
 from ...core.errors import InputError
 from ...core.spec import Input
-from ...ir import meta, private
+from ...ir import meta
+from ...ir.compat import private
 from ...ir.graph import SYMBOLIC, attribute
 from ...ir.meta import Origin
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ...ir import private
+from ...ir.compat import private
 
 _CHUNK_BYTES = 2**26
 _ROW = 4096

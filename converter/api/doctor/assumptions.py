@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from ...core.errors import VerificationError
 from ..functions import to_trt
-from .checks import FP16, Function, agree, check, compare, on_gpu
+from .checks import FP16, FunctionModule, agree, check, compare, on_gpu
 
 
 def _few_values(*shape: int) -> Tensor:
@@ -22,7 +22,7 @@ def _loses_small_terms(fp32_accumulation: bool) -> bool:
     """Whether an fp16 product drops 4,095 small terms beside one large one, as a sum in fp16 does."""
     x = torch.ones(64, 4096)
     weight = torch.full((64, 4096), 2.0**-6).index_fill(1, torch.tensor(0), 2048)
-    model = Function(lambda x: F.linear(x, weight))
+    model = FunctionModule(lambda x: F.linear(x, weight))
     m = to_trt(model, x, precision="fp16", fp32_accumulation=fp32_accumulation, verify=False)
     with contextlib.closing(m):
         return bool((on_gpu(m, x)[0] - 2112).abs().max() > 2)
@@ -152,7 +152,7 @@ def _draws() -> None:
         return [torch.randn_like(x), torch.randn_like(x), (torch.rand_like(x) - 0.5) * 12**0.5]
 
     x = torch.zeros(10_000)
-    with contextlib.closing(to_trt(Function(draw), x)) as m:
+    with contextlib.closing(to_trt(FunctionModule(draw), x)) as m:
         drawn = torch.stack([*on_gpu(m, x), *on_gpu(m, x)])
     if (drawn @ drawn.T / len(x) - torch.eye(len(drawn))).abs().max() > 0.1:
         raise VerificationError("Draws repeat between layers or calls, or have the wrong spread.")

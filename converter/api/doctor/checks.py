@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from ...core.aliases import Raw
 from ...core.errors import VerificationError
 from ...passes.precision.distance import errors
-from ...runtime import cuda_torch
-from ...runtime.module.trt_module import TRTModule
+from ...runtime.torch import cuda_torch
+from ...runtime.torch.module import TRTModule
 from ..functions import to_trt
 
 Check = Callable[[], str | None]
@@ -55,7 +55,7 @@ def gpu_is_lost() -> bool:
     return False
 
 
-class Function(nn.Module):
+class FunctionModule(nn.Module):
     def __init__(self, function: Callable[..., Raw]) -> None:
         super().__init__()
         self.function = function
@@ -69,7 +69,7 @@ def agree(
     function: Callable[..., Raw], *inputs: Tensor, shapes: Raw = None, limit: float = FP32, **options: Raw
 ) -> TRTModule:
     """Convert a function, and hold its engine to the simulator and to PyTorch on the CPU."""
-    model = Function(function)
+    model = FunctionModule(function)
     m = to_trt(model, shapes or list(inputs), **{"verify": False, **options})
     with contextlib.closing(m):
         compare(on_gpu(m, *inputs), _listed(m.simulate(*inputs)), _listed(model(*inputs)), limit)

@@ -13,9 +13,9 @@ from torch import Tensor, nn, randn
 from ... import runtime
 from ...core.errors import DeviceError, VerificationError
 from ...core.spec import Input
-from ...ir.kv_cache import UPDATE_CACHE
-from ...runtime import cuda_torch
-from ...runtime.module.trt_module import TRTModule
+from ...ir.ops.kv_cache import UPDATE_CACHE
+from ...runtime.torch import cuda_torch
+from ...runtime.torch.module import TRTModule
 from ..benchmarking import benchmark
 from ..functions import load, to_trt
 from .checks import FP16, Skip, agree, check, compare, on_gpu

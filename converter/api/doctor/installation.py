@@ -7,11 +7,11 @@ import importlib
 import torch
 from torch import nn
 
-from ...backend.builder import choose_backend
+from ...backend.build.builder import choose_backend
 from ...core import _trt, gpu, install
 from ...core.errors import DeviceError
 from ...core.options import Options
-from ...runtime import cuda_torch
+from ...runtime.torch import cuda_torch
 from ..functions import to_trt
 from .checks import Skip, check
 

@@ -15,9 +15,9 @@ from torch import Tensor, nn, randn
 from torch.nn import functional as F
 
 from ... import simulator
-from ...backend.builder import Builder
-from ...backend.engine import build_network
-from ...backend.lowering import Network
+from ...backend.build.builder import Builder
+from ...backend.build.engine import build_network
+from ...backend.lowering import NetworkBuilder
 from ...backend.lowering import Tensor as Wire
 from ...core.aliases import Raw, TrtObject
 from ...core.errors import Unsupported
@@ -27,9 +27,9 @@ from ...core.profile import Profile
 from ...core.program import Method, Program
 from ...core.spec import Input
 from ...core.text import dtype_name
-from ...ir import private
-from ...runtime import cuda_torch
-from ...runtime.module.loaded import LoadedProgram
+from ...ir.compat import private
+from ...runtime.torch import cuda_torch
+from ...runtime.torch.loaded_program import LoadedProgram
 from .checks import FP16, Skip, agree, check, compare
 
 _X, _IMAGE, _HEADS = (6, 16), (2, 4, 9, 10), (2, 4, 32, 64)
@@ -137,9 +137,9 @@ _converted("CONDITION, CONDITIONAL_INPUT, CONDITIONAL_OUTPUT", _branches, _X)
 BY_HAND: dict[str, tuple[Callable[..., TrtObject], Callable[..., Tensor], list[Tensor]]] = {}
 
 
-def define(builder: Builder, kind: str) -> simulator.Network:
+def define(builder: Builder, kind: str) -> simulator.NetworkBuilder:
     add, _, inputs = BY_HAND[kind]
-    net = Network(builder, private.FakeTensorMode())
+    net = NetworkBuilder(builder, private.FakeTensorMode())
     with net.active():
         wires = [net.input(f"x{index}", x.dtype, x.shape) for index, x in enumerate(inputs)]
         output = add(net, *wires).get_output(0)
@@ -177,24 +177,24 @@ def _by_hand(
             compare([got], [loaded.simulate(tensors)["y"]], [want])
 
 
-def _summed(net: Network, layer: TrtObject, axis: int) -> TrtObject:
+def _summed(net: NetworkBuilder, layer: TrtObject, axis: int) -> TrtObject:
     """The length of these layers' results depends on data, and that of an engine's outputs must not."""
     numbers = net.layer("cast", layer.get_output(0), torch.float32).get_output(0)
     return net.layer("reduce", numbers, net.trt.ReduceOperation.SUM, 1 << axis, False)
 
 
-def _nms(net: Network, boxes: Wire, scores: Wire) -> TrtObject:
+def _nms(net: NetworkBuilder, boxes: Wire, scores: Wire) -> TrtObject:
     return _summed(net, net.layer("nms", boxes, scores, net.constant(3, torch.int32)), 0)
 
 
-def _asserted(net: Network, x: Wire) -> TrtObject:
+def _asserted(net: NetworkBuilder, x: Wire) -> TrtObject:
     sizes = net.layer("shape", x).get_output(0)
     same = net.layer("elementwise", sizes, net.constant(list(_X)), net.trt.ElementWiseOperation.EQUAL)
     net.layer("assertion", same.get_output(0), "the shape is as declared")
     return net.layer("unary", x, net.trt.UnaryOperation.NEG)
 
 
-def _scale(net: Network, x: Wire) -> TrtObject:
+def _scale(net: NetworkBuilder, x: Wire) -> TrtObject:
     shift, scale = (net.weights(net.constant(part)) for part in (_VECTOR[:4], _VECTOR[4:8]))
     return net.layer("scale_nd", x, net.trt.ScaleMode.CHANNEL, shift, scale, net.weights(None), 1)
 

@@ -7,10 +7,10 @@ import os
 import time
 
 from ... import verification
-from ...backend.builder import choose_backend, choose_targets
-from ...backend.engine import build_network
+from ...backend.build.builder import choose_backend, choose_targets
+from ...backend.build.engine import build_network
 from ...backend.support import Support, UnsupportedError
-from ...capture.inputs import Inputs
+from ...capture import Inputs
 from ...core import progress
 from ...core.aliases import Raw
 from ...core.errors import BuildError, InputError
@@ -19,7 +19,7 @@ from ...core.ports import SEED, Binding
 from ...core.profile import Profile
 from ...core.program import Method, Program
 from ...core.report import Verification
-from ...runtime.module.loaded import LoadedProgram
+from ...runtime.torch.loaded_program import LoadedProgram
 from ...simulator import Network
 from ...verification.samples import first_accepted
 from .. import pipeline

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from ...backend.builder import Builder
-from ...backend.lowering import Network
+from ...backend.build.builder import Builder
+from ...backend.lowering import NetworkBuilder
 from ...backend.lowering.ops.random import drawn
 from ...core.aliases import TrtObject
-from ...ir import private
+from ...ir.compat import private
 
 
 def replace_random_fills(builder: Builder) -> bool:
@@ -20,14 +20,14 @@ def replace_random_fills(builder: Builder) -> bool:
     for layer in [layer for layer in layers if layer.type == trt.LayerType.FILL]:
         bare, layer.__class__ = layer.__class__, trt.IFillLayer
         if layer.operation != trt.FillOperation.LINSPACE:
-            net = net or Network(builder, private.FakeTensorMode(shape_env=ShapeEnv()))
+            net = net or NetworkBuilder(builder, private.FakeTensorMode(shape_env=ShapeEnv()))
             with net.active():
                 _replace(raw, layers, layer.get_output(0), _seeded(net, layer))
         layer.__class__ = bare
     return net is not None
 
 
-def _seeded(net: Network, fill: TrtObject) -> TrtObject:
+def _seeded(net: NetworkBuilder, fill: TrtObject) -> TrtObject:
     """Its `alpha` and `beta` are a mean and a deviation, or the ends of a range."""
     old, normal = net.output(fill), fill.operation == net.trt.FillOperation.RANDOM_NORMAL
     alpha, beta = (

@@ -9,15 +9,14 @@ from collections.abc import Sequence
 import onnx
 import torch
 
-from ...capture.input_shape import as_input, bind, read_dtype, split_arguments
-from ...capture.inputs import Inputs
+from ...capture import Inputs, as_input, bind, read_dtype, split_arguments
 from ...core._trt import DTYPES
 from ...core.aliases import Raw
 from ...core.errors import InputError
 from ...core.sizes import Size
 from ...core.spec import Input
 from ...core.text import dtype_name, identifier, unique
-from ...ir.structure import describe
+from ...ir.calling.structure import describe
 from . import graphs
 from .reading import Source
 

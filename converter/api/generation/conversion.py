@@ -13,11 +13,7 @@ from torch import nn
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ...backend.support import Support
-from ...capture.adapter import Adapter
-from ...capture.copying import private_copy
-from ...capture.devices import on_cpu
-from ...capture.input_shape import as_input, read_inputs
-from ...capture.unknown import Reader, Unknown
+from ...capture import AbstractValue, Adapter, Reader, as_input, on_cpu, private_copy, read_inputs
 from ...core.aliases import Raw
 from ...core.errors import CaptureError, ConversionError, InputError, VerificationError
 from ...core.options import QUANTIZED, Options
@@ -25,11 +21,11 @@ from ...core.program import Constants, Metadata, Method, Program
 from ...core.report import Report
 from ...core.spec import Generation, Input
 from ...core.text import dtype_name, memory
-from ...ir import structure
+from ...ir.calling import structure
 from ...ir.graph import HALF_DTYPES
-from ...runtime.module.generation import cache as caches
-from ...runtime.module.generation.cache import Tensors
-from ...runtime.module.generation.decoding import Decoding, Layout
+from ...runtime.torch.generation import cache as caches
+from ...runtime.torch.generation.cache import Tensors
+from ...runtime.torch.generation.decoding import CacheLayout, Decoding
 from .. import pipeline
 from . import steps
 
@@ -107,7 +103,7 @@ def _for(part: str, options: Options) -> Options:
     return dataclasses.replace(options, memory_budget=None) if part == "source" else options
 
 
-def _divide(model: Raw, sizes: Generation, options: Options) -> tuple[Layout, dict[str, _Part]]:
+def _divide(model: Raw, sizes: Generation, options: Options) -> tuple[CacheLayout, dict[str, _Part]]:
     if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
         raise InputError(
             f"Generation takes a model of Transformers that has generate(), not a {type(model).__name__}. "
@@ -159,7 +155,9 @@ def _example(model: Raw, source: Input, batch: int) -> torch.Tensor:
     return noise.to(model.dtype)
 
 
-def _probe(model: Raw, sizes: Generation, source: Input | None, dtype: torch.dtype) -> tuple[Layout, Tensors]:
+def _probe(
+    model: Raw, sizes: Generation, source: Input | None, dtype: torch.dtype
+) -> tuple[CacheLayout, Tensors]:
     """From a call with the model's own cache: the layout, and an encoder's output, keys and values."""
     hidden, masking = None, "takes"
     try:
@@ -181,7 +179,7 @@ def _probe(model: Raw, sizes: Generation, source: Input | None, dtype: torch.dty
     widths = {name: [t.shape[1], t.shape[3]] for name, t in own.items()}
     sliding = [bool(layer.is_sliding) for layer in caches.own(cache).layers][: len(widths) // 2]
     positions, name = steps.takes_positions(model), model.main_input_name if source else None
-    layout = Layout(
+    layout = CacheLayout(
         sizes.max_batch, sizes.max_tokens, dtype_name(dtype), widths, sliding, positions, name, masking
     )
     crossed = {name: tensor for name, tensor in caches.source_tensors(cache).items() if tensor is not None}
@@ -192,7 +190,7 @@ def _use_of_mask(model: Raw, example: torch.Tensor) -> str:
     """Whether an encoder of something else than text reads its mask."""
     reader = Reader()
     try:
-        hidden = steps.encoder(model, example, Unknown("attention_mask", reader))["hidden"]
+        hidden = steps.encoder(model, example, AbstractValue("attention_mask", reader))["hidden"]
     except Exception:
         return "needs"
     return (
@@ -200,7 +198,7 @@ def _use_of_mask(model: Raw, example: torch.Tensor) -> str:
     )
 
 
-def _parts(model: Raw, layout: Layout, source: Input | None, found: Tensors) -> dict[str, _Part]:
+def _parts(model: Raw, layout: CacheLayout, source: Input | None, found: Tensors) -> dict[str, _Part]:
     length, dtype = layout.max_tokens, getattr(torch, layout.dtype)
 
     def rows(*sizes: int | tuple[int, int, int], axis: str = "", **given: Raw) -> Input:
@@ -255,11 +253,11 @@ def _parts(model: Raw, layout: Layout, source: Input | None, found: Tensors) -> 
     }
 
 
-def _with(step: Callable[..., Tensors], layout: Layout) -> Callable[..., Tensors]:
+def _with(step: Callable[..., Tensors], layout: CacheLayout) -> Callable[..., Tensors]:
     return lambda model, **tensors: step(model, layout, **tensors)
 
 
-def _check_last_position(decoder: _Part, layout: Layout) -> None:
+def _check_last_position(decoder: _Part, layout: CacheLayout) -> None:
     """An engine would read past the end of a table of positions without a word."""
     inputs = read_inputs(decoder.module, decoder.inputs)
     try:
@@ -271,7 +269,7 @@ def _check_last_position(decoder: _Part, layout: Layout) -> None:
         ) from None
 
 
-def _check_against(model: Raw, layout: Layout, parts: Mapping[str, _Part], source: Input | None) -> None:
+def _check_against(model: Raw, layout: CacheLayout, parts: Mapping[str, _Part], source: Input | None) -> None:
     """A prompt with padding and then single tokens must give the logits that the whole sequence gives."""
 
     def run(part: _Part, tensors: Tensors) -> Tensors:

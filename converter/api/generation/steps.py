@@ -8,9 +8,9 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from ...core.aliases import Raw
-from ...runtime.module.generation import cache as caches
-from ...runtime.module.generation.cache import Tensors
-from ...runtime.module.generation.decoding import Layout
+from ...runtime.torch.generation import cache as caches
+from ...runtime.torch.generation.cache import Tensors
+from ...runtime.torch.generation.decoding import CacheLayout
 
 
 def encoder(model: Raw, source: torch.Tensor, source_mask: torch.Tensor | None = None) -> Tensors:
@@ -19,7 +19,7 @@ def encoder(model: Raw, source: torch.Tensor, source_mask: torch.Tensor | None =
 
 
 def source(
-    model: Raw, layout: Layout, hidden: torch.Tensor, source_mask: torch.Tensor | None = None
+    model: Raw, layout: CacheLayout, hidden: torch.Tensor, source_mask: torch.Tensor | None = None
 ) -> Tensors:
     """The keys and values for cross-attention. The rest of the step that fills them is dead code."""
     cache, ids = caches.empty(True), hidden.new_zeros(hidden.shape[0], 1, dtype=torch.int64)
@@ -29,7 +29,7 @@ def source(
     }
 
 
-def decoder(model: Raw, layout: Layout, **tensors: torch.Tensor) -> Tensors:
+def decoder(model: Raw, layout: CacheLayout, **tensors: torch.Tensor) -> Tensors:
     """The logits of the last of some new tokens, whose keys and values are written into the cache."""
     given: Tensors = {name: tensors[name] for name in ("input_ids", "position_ids") if name in tensors}
     # Callers keep to this bound. Verification gives one example of `start` with tokens of every length.

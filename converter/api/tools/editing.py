@@ -14,9 +14,9 @@ from ...core.spec import is_size
 from ...core.units import read_bytes
 from ...ir import traits
 from ...ir.graph import arguments, attribute, called, copy_module, finish, is_constant, largest, origin, val
-from ...passes import replace
-from ...passes.convolutions import ChannelSplitter, convolutions, most_parts, name_of, split_rows
-from ...passes.split import costs
+from ...tiling.analysis import sizes_in_bytes
+from . import replace
+from .convolutions import ChannelSplitter, convolutions, most_parts, name_of, split_rows
 from .tracing import publish
 
 _WAYS = ("out_channels", "in_channels", "rows")
@@ -146,17 +146,17 @@ class _Thresholds:
 
 def _measures(node: fx.Node) -> tuple[int, int, int, int]:
     x, *weights = node.args[:3]
-    activations = costs.tensor_bytes(x) + costs.tensor_bytes(node)
+    activations = sizes_in_bytes.tensor_bytes(x) + sizes_in_bytes.tensor_bytes(node)
     return (
         _shape(node)[1],
         traits.flops(node),
         activations,
-        sum(map(costs.tensor_bytes, filter(None, weights))),
+        sum(map(sizes_in_bytes.tensor_bytes, filter(None, weights))),
     )
 
 
 def _shape(node: fx.Node) -> tuple[int, ...]:
-    return tuple(map(costs.most, val(node).shape))
+    return tuple(map(sizes_in_bytes.most, val(node).shape))
 
 
 def _record(node: fx.Node) -> Conv:

@@ -20,11 +20,11 @@ from ...core.ports import Binding
 from ...core.program import Method
 from ...core.sizes import Guard, Range
 from ...core.text import unique
-from ...ir import structure
-from ...ir.assignments import Containers
+from ...ir.calling import structure
+from ...ir.calling.argument_writes import Containers
+from ...ir.calling.structure import Tree
 from ...ir.graph import copy_module, recorded
-from ...ir.structure import Tree
-from ...runtime.checks import check_shapes
+from ...runtime.common.input_checks import check_shapes
 
 
 def trace(model: nn.Module, input_shape: Raw) -> fx.GraphModule:

@@ -3,8 +3,8 @@
 from . import ops  # noqa: F401 (registers the rules)
 from .dispatch import call
 from .driver import Failure, lower
-from .network import Network
+from .network import NetworkBuilder
 from .registry import rule
 from .tensor import Tensor
 
-__all__ = ["Failure", "Network", "Tensor", "call", "lower", "rule"]
+__all__ = ["Failure", "NetworkBuilder", "Tensor", "call", "lower", "rule"]

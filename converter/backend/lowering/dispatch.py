@@ -13,12 +13,13 @@ from torch import fx
 from torch.fx.node import Argument
 from torch.overrides import TorchFunctionMode
 
-from ...capture.subgraphs import trace_function
 from ...core.errors import CaptureError, ConversionError, Unsupported
-from ...ir import meta, private
+from ...ir import meta
+from ...ir.compat import private
 from ...ir.extensions import fp32_sources
 from ...ir.graph import SYMBOLIC, Operator, attribute, bind_schema, faking, on_copies, op_name, val
 from ...ir.traits import attention_mask, may_draw
+from ...ir.transforms.subgraph import trace_function
 from . import registry
 from .tensor import Net, Tensor, Value, WrongResult, current, held
 

@@ -15,24 +15,25 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import Argument
 
-from ...capture.guards import Guards
 from ...core.errors import ConversionError, RuleError, Unsupported
 from ...core.text import dtype_name
-from ...ir import meta, private
+from ...ir import meta
+from ...ir.compat import private
+from ...ir.compat.patches import any_size
 from ...ir.graph import SYMBOLIC, op_name, origin, readers, val
-from ...ir.kv_cache import UPDATE_CACHE
-from ...ir.patches import any_size
+from ...ir.guards import Guards
+from ...ir.ops.kv_cache import UPDATE_CACHE
 from ...ir.traits import attention_mask
 from ...passes.precision.ops import FAKE_QUANTIZE
 from . import registry
-from .channel_norms import channel_norms
-from .conditionals import Conditionals, skippable
+from .chunked_attention import RowsOf, written_out
 from .dispatch import decomposition, run_node
-from .network import Network
-from .pixel_means import pixel_means
-from .quantized_products import quantized_products
-from .query_blocks import RowsOf, written_out
-from .rotary import rotations
+from .network import NetworkBuilder
+from .patterns.channel_norms import channel_norms
+from .patterns.conditionals import Conditionals, skippable
+from .patterns.pixel_means import pixel_means
+from .patterns.quantized_products import quantized_products
+from .patterns.rotary import rotations
 from .tensor import Tensor, Value, WrongResult, held
 
 _COMPLEX = torch.ops.aten.complex.default
@@ -58,7 +59,7 @@ class _Absent:
 
 def lower(
     module: fx.GraphModule,
-    net: Network,
+    net: NetworkBuilder,
     inputs: Sequence[str],
     outputs: Sequence[str],
     guards: Guards,
@@ -167,7 +168,7 @@ def _follows(node: fx.Node, values: dict[fx.Node, Value]) -> bool:
     return registry.find(node.target) is not None or decomposition(node.target) is not None
 
 
-def _placeholder(net: Network, name: str, value: Argument) -> Value:
+def _placeholder(net: NetworkBuilder, name: str, value: Argument) -> Value:
     """A network input for `value`. After a failure, it lets lowering go on to find the others."""
     if isinstance(value, (list, tuple)):
         return [_placeholder(net, f"{name} {i}", item) for i, item in enumerate(value)]
@@ -184,7 +185,7 @@ def _name_axes(value: Value, guards: Guards) -> None:
             value.trt.set_dimension_name(axis, name)
 
 
-def _mark_output(net: Network, tensor: Tensor, dtype: torch.dtype, name: str) -> None:
+def _mark_output(net: NetworkBuilder, tensor: Tensor, dtype: torch.dtype, name: str) -> None:
     # With fallback, PyTorch gives a float64 result exactly. Without, the runtime widens a float32 one.
     net.dtype(held(dtype) if net.builder.options.fallback is None else dtype)
     raw = tensor.to(dtype).trt
@@ -198,7 +199,7 @@ def _mark_output(net: Network, tensor: Tensor, dtype: torch.dtype, name: str) ->
 class _Namer:
     """Names layers `<module path>/<operator>`, with a number from the second of a name on."""
 
-    def __init__(self, net: Network) -> None:
+    def __init__(self, net: NetworkBuilder) -> None:
         self._raw, self._origins, self._named = net.raw, net.builder.origins, 0
         self._counts: collections.Counter[str] = collections.Counter()
 

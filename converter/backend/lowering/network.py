@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import fx
@@ -13,14 +14,16 @@ from ...core.aliases import TrtObject
 from ...core.errors import Unsupported
 from ...core.spec import MAX_RANK
 from ...core.text import dtype_name
-from ...ir import private
+from ...ir.compat import private
 from ...ir.graph import Size
-from ..builder import Builder
 from . import dispatch
 from .fusion import Fusion
 from .sizes import Sizes
 from .streams import Streams
-from .tensor import ACTIVE, BYTES, Rows, Tensor, Value, held
+from .tensor import ACTIVE, BYTES, MaskRows, Tensor, Value, held
+
+if TYPE_CHECKING:
+    from ..build.builder import Builder
 
 #: Layers that only move elements. TensorRT does not take 8-bit integers in all of them.
 _MOVES = ("shuffle", "slice", "concatenation", "gather", "scatter", "select")
@@ -37,7 +40,7 @@ def _as_int32(value: TrtObject) -> TrtObject:
     return value.to(torch.int32) if _byte_type(value) else value
 
 
-class Network:
+class NetworkBuilder:
     def __init__(self, builder: Builder, fake_mode: private.FakeTensorMode) -> None:
         self.builder, self.backend, self.fake_mode = builder, builder.backend, fake_mode
         #: The TensorRT module, and its `INetworkDefinition`.
@@ -52,7 +55,7 @@ class Network:
         #: Whether its first operand is an input that nothing else reads, and its result is an output.
         self.may_overwrite = False
         #: If it is attention with a mask, what computes some rows of that.
-        self.mask_rows: Rows | None = None
+        self.mask_rows: MaskRows | None = None
         #: Whether that mask is known to leave each query a key.
         self.hides_no_row = False
         #: For a mask and a number of heads that share keys, the mask with its rows repeated for those.

@@ -9,7 +9,7 @@ from typing import TypeGuard
 import torch
 from numpy.polynomial import Chebyshev
 
-from ...ir import private
+from ...ir.compat import private
 from .layers import floating, full, result_type, unary
 from .tensor import Scalar, Tensor, Value, current
 

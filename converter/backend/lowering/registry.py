@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ...core.errors import InputError
-from ...ir import private
+from ...ir.compat import private
 from ...ir.extensions import FP32, LOADING, load_plugins, overloads_of
 from ...ir.graph import Operator
 from .tensor import Value

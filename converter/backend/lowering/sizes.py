@@ -13,11 +13,11 @@ import torch
 
 from ...core.aliases import TrtObject
 from ...core.errors import Unsupported
-from ...ir import private
-from ...ir.arithmetic import Operation, literal, operation_of, translate
-from ...ir.formulas import integers_in, is_rounded, ratio, rounded
+from ...ir.compat import private
 from ...ir.graph import Size, Symbolic, largest, smallest
-from ...ir.oracle import Oracle, expression_of, from_data
+from ...ir.symbolic.arithmetic import Operation, literal, operation_of, translate
+from ...ir.symbolic.integer_forms import integers_in, is_rounded, ratio, rounded
+from ...ir.symbolic.shape_env import ShapeOracle, expression_of, from_data
 from .layers import elementwise, take, unary
 from .tensor import Net, Scalar, Tensor
 
@@ -170,7 +170,7 @@ class Sizes:
     def _rounded(self, expression: sympy.Basic) -> Tensor:
         """In integers, as float32 gets some sizes wrong. So does Python: `int(49 * (1 / 49))` is 0."""
         net, exact, keys = self._net, rounded(expression), sorted(integers_in(expression.args[0]), key=str)
-        region = Oracle.of(net.fake_mode.shape_env).region()
+        region = ShapeOracle.of(net.fake_mode.shape_env).region()
         if from_data(expression) and not region.table(expression).complete:
             raise Unsupported(f"the size {expression} cannot be computed exactly in an engine")
         errors, *columns = (table := region.table(expression - exact, *keys)).columns

@@ -10,7 +10,7 @@ import torch
 
 from ...core.aliases import TrtObject
 from ...core.ports import SEED
-from ...ir.generator import WORD
+from ...ir.ops.generator import WORD
 from .tensor import Tensor, current
 
 #: An arbitrary odd word, so that the trips of one draw do not meet the streams of its neighbours.

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import torch
 from torch import fx
@@ -15,10 +15,12 @@ from torch import fx
 from ...core._trt import Backend
 from ...core.aliases import TrtObject
 from ...core.errors import Unsupported
-from ...ir import private
+from ...ir.compat import private
 from ...ir.graph import Size, Symbolic, same_shape, statically_known
-from ..builder import Builder
 from .shuffle import Shuffle, long_axes
+
+if TYPE_CHECKING:
+    from ..build.builder import Builder
 
 aten = torch.ops.aten
 
@@ -50,7 +52,7 @@ class NetSizes(Protocol):
     def vector(self, sizes: Sequence[Size]) -> Tensor: ...
 
 
-class Rows(Protocol):
+class MaskRows(Protocol):
     """Gives these rows of a mask."""
 
     @property
@@ -78,7 +80,7 @@ class Net(Protocol):
     has_control_flow: bool
     hides_no_row: bool
     stacked_masks: dict[tuple[Tensor, int], Tensor | None]
-    mask_rows: Rows | None
+    mask_rows: MaskRows | None
 
     @property
     def sizes(self) -> NetSizes: ...

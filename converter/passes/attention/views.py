@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ...ir.axes import permutation
+from ...ir.analysis.axis_independence import permutation
 from ...ir.graph import Size, arguments, called, same_shape, statically_known, val
 from ...ir.traits import Access, traits
 

@@ -21,9 +21,9 @@ import torch
 from torch import fx
 from torch.fx.node import Argument
 
-from ...ir.axes import permutation
+from ...ir.analysis.axis_independence import permutation
 from ...ir.graph import arguments, attribute, called, is_constant, same_shape, statically_known, val
-from ...ir.oracle import expression_of
+from ...ir.symbolic.shape_env import expression_of
 from ...ir.traits import Access, Cost, moves, traits
 
 Index = tuple[sympy.Expr, ...]

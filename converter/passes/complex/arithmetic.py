@@ -10,7 +10,7 @@ from typing import TypeAlias
 import torch
 from torch import fx
 
-from ...ir import private
+from ...ir.compat import private
 from ...ir.graph import bind_schema, called, val
 from ...ir.traits import Cost, moves, traits
 from .parts import Complex, Number

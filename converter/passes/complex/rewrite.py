@@ -12,9 +12,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import Argument
 
 from ...capture import Capture
-from ...capture.subgraphs import splice, trace_function
 from ...core.options import Options
-from ...ir import meta, private
+from ...ir import meta
+from ...ir.compat import private
 from ...ir.graph import (
     arguments,
     called,
@@ -27,8 +27,9 @@ from ...ir.graph import (
     origin,
     val,
 )
-from ...ir.operators import DFT
+from ...ir.ops.aten_extras import DFT
 from ...ir.traits import Family, in_family
+from ...ir.transforms.subgraph import splice, trace_function
 from ..named import is_named
 from .arithmetic import Definition, Operand, definition
 from .parts import Complex

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from ...ir.graph import Size, statically_known
-from ...ir.operators import DFT
+from ...ir.ops.aten_extras import DFT
 from .arithmetic import Definition
 from .parts import Complex
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from ...ir import meta, private
+from ...ir import meta
+from ...ir.compat import private
 from ...ir.graph import (
     HALF_DTYPES,
     attribute,

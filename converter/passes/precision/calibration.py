@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...capture import Capture
-from ...capture.inputs import Inputs
+from ...capture import Capture, Inputs
 from ...core import progress
 from ...core.aliases import Raw
 from ...core.errors import InputError, warn
 from ...core.spec import Input
 from ...core.text import dtype_name
-from ...ir import structure
+from ...ir.calling import structure
 from ..evaluate import Run
 from .images import SUFFIXES, Images, files_in, images
 

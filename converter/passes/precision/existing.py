@@ -9,7 +9,6 @@ import torch
 from torch import fx
 
 from ...capture import Capture
-from ...capture.stored_weights import NEAREST_CODES, SCALED_CODES, over_blocks
 from ...core.errors import InputError, warn
 from ...core.options import Options
 from ...ir.graph import (
@@ -24,6 +23,7 @@ from ...ir.graph import (
     origin,
     val,
 )
+from ...ir.ops.stored_weights import NEAREST_CODES, SCALED_CODES, over_blocks
 from .ops import DEQUANTIZE, FAKE_QUANTIZE, LARGEST, spread
 from .quantize import constants
 

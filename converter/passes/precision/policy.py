@@ -12,9 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import fx, nn
 
-from ...capture import Capture
-from ...capture.from_torchao import formats_in
-from ...capture.inputs import Inputs
+from ...capture import Capture, Inputs, formats_in
 from ...core import progress
 from ...core.aliases import Raw
 from ...core.errors import InputError

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, fx
 
 from ...core.aliases import Raw
-from ...ir import private
+from ...ir.compat import private
 from ...ir.graph import Size, arguments, called, origin, statically_known, val
 from .lengths import Lengths
 from .padded import Count, Padded, is_one
 from .recorder import Recorder
 
 #: Gives the result, each tensor as its data or with its lengths, or None to leave the call to other means.
-Form = Callable[["Call"], Raw]
+Form = Callable[["PaddedCall"], Raw]
 _F = TypeVar("_F", bound=Form)
 
 FORMS: dict[str, Form] = {}
@@ -47,7 +47,7 @@ class Rewriter(Protocol):
 
 
 @dataclass
-class Call:
+class PaddedCall:
     """Among the arguments, each tensor is a `Padded`, and each number that depends on data is a tensor."""
 
     node: fx.Node
@@ -80,12 +80,12 @@ class Call:
 
     @property
     def lengths(self) -> list[Count]:
-        """Those of the first result."""
+        """The length of each axis of the first result."""
         return [self.rewriter.lengths.value(size) for size in self.result.shape]
 
     @property
     def shape(self) -> list[Size]:
-        """That of the first result, with its padding."""
+        """The shape of the first result, with its padding."""
         return [self.rewriter.lengths.capacity(size) for size in self.result.shape]
 
     def axes(self, rank: int | None = None) -> list[int]:
@@ -114,7 +114,9 @@ class Call:
         return self.node.target(*args, **kwargs)
 
     def check(self, holds: Raw, problem: str) -> None:
-        """Have a call fail where PyTorch would, or where it would do what the engine cannot."""
+        """Add a check to the engine, so that a call fails where PyTorch would, or where the engine would
+        differ.
+        """
         if isinstance(holds, Tensor) or not statically_known(holds):
             holds = holds if isinstance(holds, Tensor) else torch.scalar_tensor(holds, dtype=torch.bool)
             self.rewriter.check(holds, f"On these inputs {problem}, {origin(self.rewriter.recorder.like)}")
@@ -135,7 +137,7 @@ class Call:
         return x.broadcast([size for size, _ in axes])
 
     def new_length(self, axis: int, count: Tensor) -> Size:
-        """The capacity of an axis of the result that has this length, which the operands do not bound."""
+        """The capacity for a new ragged axis of the result, whose length the operands' shapes do not bound."""
         lengths, size = self.rewriter.lengths, self.result.shape[axis]
         if not lengths.knows(size):
             lengths.define(size.node.expr, count)

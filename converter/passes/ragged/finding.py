@@ -11,10 +11,10 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...core.aliases import Raw
-from ...ir import private
-from ...ir.arithmetic import operation_of
+from ...ir.compat import private
 from ...ir.extensions import PADDED_FORMS
 from ...ir.graph import SYMBOLIC, arguments, attribute, called, val
+from ...ir.symbolic.arithmetic import operation_of
 
 aten = torch.ops.aten
 
@@ -109,7 +109,10 @@ def takes_all(given: Mapping[str, Raw]) -> bool:
 
 
 def rows_read(node: fx.Node) -> int | None:
-    """How many of its first rows the model reads, where it ends in `[:k]` on every path."""
+    """The most rows that the model reads of a result, if every use of it ends in a slice `[:k]`.
+
+    NMS can then stop after `k` boxes.
+    """
     own = symbols(val(node))
 
     def within(number: fx.Node, limit: int) -> bool:

@@ -11,7 +11,6 @@ import dataclasses
 from torch import fx
 
 from ...capture import Capture
-from ...capture.canonical import canonicalize
 from ...core.options import Options
 from ...core.ports import Length, Port, Role
 from ...core.text import unique
@@ -19,6 +18,7 @@ from ...ir import meta
 from ...ir.extensions import PADDED_FORMS
 from ...ir.graph import copy_module, finish, op_name, origin, val
 from ...ir.signature import check_ports
+from ...ir.transforms.canonicalize import canonicalize
 from ..named import is_named
 from .finding import ITEMS, groups, is_number, is_source, symbols
 from .padded import Padded, Unpaddable, fit

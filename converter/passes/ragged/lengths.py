@@ -12,10 +12,10 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...core.aliases import Raw
-from ...ir.arithmetic import operation_of
-from ...ir.formulas import as_number, integers_in, is_rounded, rounded
 from ...ir.graph import SYMBOLIC, Size, at_most, origin, smallest, statically_known, upper_bound, val
-from ...ir.numbers import emit_number
+from ...ir.symbolic.arithmetic import operation_of
+from ...ir.symbolic.integer_forms import as_number, integers_in, is_rounded, rounded
+from ...ir.transforms.emit_scalar import emit_number
 from .finding import symbols
 from .padded import Count, Unpaddable, least, most, require, take
 from .recorder import Recorder
@@ -73,7 +73,7 @@ class Lengths:
             self._check(count <= high, f"{problem}, {origin(self._recorder.like)}")
 
     def value(self, number: Raw) -> Count:
-        """A tensor only if the number depends on data."""
+        """The value of a symbolic number: a tensor if it depends on data, and otherwise a size."""
         if not isinstance(number, SYMBOLIC):
             return number
         require(self.knows(number))
@@ -82,7 +82,7 @@ class Lengths:
         return self._tensor(wanted)
 
     def truth(self, condition: sympy.Basic) -> Tensor | None:
-        """A condition on sizes and on numbers from data, if all of those are known."""
+        """A condition as a bool tensor. None if it has a number from data that has not been computed yet."""
         condition = self._env.replace(condition)
         for node in self._recorder.graph.find_nodes(op="call_function", target=torch.ops.aten.item.default):
             symbol = expression(val(node))
@@ -159,7 +159,10 @@ class Lengths:
         return self._values[wanted]
 
     def _rounded(self, part: sympy.Basic) -> Tensor:
-        """Such as `int(0.3 * n)`, which float32 would get wrong for some `n`."""
+        """A rounded float such as `int(0.3 * n)`, exactly as Python gives it.
+
+        float32 would be wrong for some `n`, so the result is computed in integers or looked up in a table.
+        """
         floats = (float(number).as_integer_ratio()[1] for number in part.atoms(sympy.Float))
         divides = any(operation_of(term).name == "div" for term in sympy.preorder_traversal(part))
         if not divides and max(floats, default=1) <= 2**16:  # Python's own arithmetic is exact

@@ -28,7 +28,10 @@ def require(condition: object) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Padded:
-    """Along each axis the real elements come first. The rest may hold anything, NaN included."""
+    """A tensor at its capacity, with the length of each axis.
+
+    Along each axis the real elements come first. The rest may hold anything, NaN included.
+    """
 
     data: Tensor
     lengths: tuple[Count, ...]
@@ -49,7 +52,9 @@ class Padded:
         return [axis for axis in axes if isinstance(self.lengths[axis], Tensor)]
 
     def real(self, among: Iterable[int] | None = None) -> Tensor | None:
-        """A mask that broadcasts against `data`, or None where there is no padding."""
+        """A mask that is true at the real elements and broadcasts against `data`. None if there is no
+        padding.
+        """
         masks = [
             along(torch.arange(self.data.shape[axis]) < self.lengths[axis], axis, self.ndim)
             for axis in self.ragged(among)
@@ -72,7 +77,7 @@ class Padded:
         return Padded(data, replaced(self.lengths, axis, length))
 
     def fitted(self, shape: Sequence[Size]) -> Padded:
-        """With this much padding."""
+        """The same tensor, with its padding cut or extended to these capacities."""
         kept = [statically_known(new <= old) for new, old in zip(shape, self.data.shape)]
         lengths = (length if same else as_tensor(length) for length, same in zip(self.lengths, kept))
         return Padded(fit(self.data, shape), tuple(lengths))
@@ -85,7 +90,7 @@ class Padded:
         return self.fitted([1 if is_one(length) else size for length, size in wanted])
 
     def flat(self, first: int = 0, last: int = -1) -> Padded:
-        """With these axes as one."""
+        """The same tensor, with these axes flattened into one."""
         if not self.ndim:
             return Padded.dense(self.data.reshape(1))
         first, last = first % self.ndim, last % self.ndim
@@ -134,7 +139,7 @@ def as_tensor(count: Count) -> Tensor:
 
 
 def from_front(index: Count, length: Count) -> Count:
-    """An index that may count from the end."""
+    """An index that may be negative, as one that counts from the start of the axis."""
     if not isinstance(index, Tensor) and statically_known(index >= 0):
         return index
     if not isinstance(index, Tensor) and statically_known(index < 0):
@@ -144,13 +149,13 @@ def from_front(index: Count, length: Count) -> Count:
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
-    """A vector, ready to broadcast along one axis."""
+    """A vector, reshaped so that it broadcasts along one axis."""
     after = rank - 1 - axis % rank
     return vector.reshape(vector.shape[0], *[1] * after) if after else vector
 
 
 def within(index: Tensor, length: Count) -> Tensor:
-    """The nearest positions along an axis of this length."""
+    """Positions clamped to an axis of this length."""
     return torch.maximum(torch.minimum(index, as_tensor(length - 1)), as_tensor(0))
 
 

@@ -10,14 +10,15 @@ import sympy
 import torch
 from torch import fx
 
-from ...capture.subgraphs import splice, trace_function
 from ...core.aliases import Raw
 from ...core.sizes import evaluate
-from ...ir import meta, private
-from ...ir.expressions import as_python
+from ...ir import meta
+from ...ir.analysis.values import call_key
+from ...ir.compat import private
 from ...ir.graph import SYMBOLIC, emit, emit_constant, fake_mode, faking, val
+from ...ir.symbolic.printer import as_python
 from ...ir.traits import may_draw
-from ...ir.values import call_key
+from ...ir.transforms.subgraph import splice, trace_function
 from .padded import require
 
 aten = torch.ops.aten

@@ -11,18 +11,19 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from ...capture.subgraphs import trace_function
 from ...core.aliases import Raw
 from ...core.errors import Unsupported
 from ...core.options import Options
-from ...ir import meta, private
-from ...ir.axes import keeps_apart
+from ...ir import meta
+from ...ir.analysis.axis_independence import keeps_apart
+from ...ir.compat import private
 from ...ir.extensions import PADDED_FORMS
 from ...ir.graph import SYMBOLIC, at_most, attribute, called, emit_constant, faking, is_constant, origin, val
 from ...ir.traits import Access, Family, in_family, is_matrix, traits
+from ...ir.transforms.subgraph import trace_function
 from ..fold import foldable
 from . import ops  # noqa: F401
-from .call import FORMS, Call
+from .call import FORMS, PaddedCall
 from .finding import ITEMS, is_number, is_source, rows_read, symbols
 from .lengths import Lengths, expression
 from .padded import Count, Padded, Unpaddable, as_tensor, fit, most, require
@@ -116,7 +117,11 @@ class Padder:
                     meta.SPARE.set(self.recorder.node(result.data), self.spare[count])
 
     def _number(self, node: fx.Node) -> None:
-        """Numbers are computed from their expressions when they are needed, so only new ones matter."""
+        """Rewrite a node that gives a number.
+
+        Only numbers that are read from data need anything. Others are computed from their expressions when
+        used.
+        """
         number, unknown = val(node), not self.lengths.knows(val(node))
         if node.target is aten.sym_size.int:
             self.values[node] = length = self.read(node.args[0]).lengths[node.args[1]]
@@ -136,7 +141,7 @@ class Padder:
         if node.target is torch.ops.higher_order.cond:
             return self._branches(node)
         require(isinstance(node.target, private.OpOverload))
-        call = Call(node, self)
+        call = PaddedCall(node, self)
         if is_source(node) and (known := self.constant(node)) is not None:
             return private.tree_map_only(Tensor, lambda t: Padded.dense(self._stored(t)), known)
         if node.target in PADDED_FORMS:
@@ -154,12 +159,12 @@ class Padder:
     def _stored(self, tensor: Tensor) -> Tensor:
         return self.recorder.value(self.recorder.node(tensor))
 
-    def _rows_stay_apart(self, call: Call) -> bool:
+    def _rows_stay_apart(self, call: PaddedCall) -> bool:
         sources = [(n, x) for n in call.node.all_input_nodes if isinstance(x := self.read(n), Padded)]
         with self.recorder.paused():
             return all(keeps_apart(call.node, node, axis) for node, x in sources for axis in x.ragged())
 
-    def _row_by_row(self, call: Call) -> Raw:
+    def _row_by_row(self, call: PaddedCall) -> Raw:
         if traits(call.node).access is Access.POINTWISE and all(map(self.lengths.knows, call.result.shape)):
             call.given = private.tree_map_only(Padded, call.aligned, call.given)
             divisor = call.given.get("other")
@@ -170,8 +175,8 @@ class Padder:
                     return call.run(other=torch.where(divisor == 0, 1, divisor).item())
         return call.run()
 
-    def _registered(self, call: Call) -> Padded:
-        """By an operator's `padded_form`."""
+    def _registered(self, call: PaddedCall) -> Padded:
+        """Rewrite a node by the `padded_form` that a package has registered for its operator."""
         ragged = [x for x in call.operands if x.ragged()]
         require(all(x.ragged() == [0] for x in ragged))
         count = ragged[0].lengths[0] if ragged else None
@@ -187,7 +192,7 @@ class Padder:
         return Padded.dense(data) if count is None else Padded(data, (count, *data.shape[1:]))
 
     def _decomposed(self, node: fx.Node) -> Raw:
-        """By PyTorch's definition of an operator in terms of others."""
+        """Rewrite a node through PyTorch's definition of its operator in terms of others."""
         op, env = node.target, self.recorder.mode.shape_env
         parts = op.decompose if private.is_composite(op) else private.decomposition_table.get(op)
         require(parts is not None and op not in self._open)
@@ -236,7 +241,7 @@ class Padder:
             self.recorder.like = before
 
     def _branches(self, node: fx.Node) -> list[Padded]:
-        """Both sides are computed, as a conditional of TensorRT's must give one shape."""
+        """Rewrite `torch.cond` by computing both arms, as TensorRT's conditional needs one shape from both."""
         predicate, *sides, operands = node.args
         flag = self.read(predicate) if isinstance(predicate, fx.Node) else predicate
         flag = flag.data if isinstance(flag, Padded) else flag
@@ -263,7 +268,7 @@ class Padder:
         return list(map(joined, *results))
 
     def _settle(self, result: Raw, traced: Raw, node: fx.Node) -> Raw:
-        """A result with the lengths that the trace gave it, and with their capacities for its shape."""
+        """Give a result the lengths that the trace found for it, and pad it to their capacities."""
         if isinstance(traced, (list, tuple)):
             require(len(result) == len(traced))
             if not all(isinstance(part, Padded) for part in result) and not self._knows(traced):
@@ -319,7 +324,7 @@ def _tensors(value: Raw) -> list[Tensor]:
 
 
 def _is_replaced(size: Raw, node: fx.Node) -> bool:
-    """Whether `node` brought in a length of its own, which PyTorch then took to equal another."""
+    """Whether `node` is the source of a length that PyTorch later found to equal another, and renamed."""
     if not isinstance(size, SYMBOLIC) or called(node) == "getitem":
         return False
     own = private.original_expression(size)

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from converter import ConversionWarning, Input, load, to_trt
-from converter.capture.input_shape import read_inputs
+from converter.capture.inputs.parse import read_inputs
 from converter.cli import main
 from converter.core.errors import InputError
 from converter.passes.precision.calibration import samples

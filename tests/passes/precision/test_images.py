@@ -9,7 +9,7 @@ from PIL import Image
 from torch import nn
 
 from converter import ConversionWarning, Input, InputError, images, to_trt
-from converter.capture.input_shape import read_inputs
+from converter.capture.inputs.parse import read_inputs
 from converter.passes.precision import calibration
 from tests.cases.case import Fn
 from tests.passes.precision.models import SHAPE, Net

@@ -8,7 +8,7 @@ from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
 from converter import Input, InputError, VerificationError, to_trt
-from converter.capture import from_torchao
+from converter.capture.model import from_torchao
 from tests.passes.precision.models import layers, off_by
 from tests.support import OLDER_TORCH
 from tests.verification.test_first_wrong_layer import plant

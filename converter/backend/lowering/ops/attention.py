@@ -14,9 +14,9 @@ import torch
 from ....core.errors import Unsupported
 from ....ir.graph import at_most, statically_known
 from ....ir.traits import has_many_scores
+from ..chunked_attention import for_loop, in_blocks, is_fused, is_long
 from ..layers import iota, reduce, take, take_clamped, where
 from ..numerics import is_number
-from ..query_blocks import for_loop, in_blocks, is_fused, is_long
 from ..registry import rule
 from ..tensor import Scalar, Tensor
 from .matmul import product

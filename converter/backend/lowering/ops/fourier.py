@@ -8,7 +8,7 @@ import math
 import torch
 
 from ....ir.graph import Size, statically_known, upper_bound
-from ....ir.operators import DFT
+from ....ir.ops.aten_extras import DFT
 from ..layers import concat, full
 from ..registry import rule
 from ..tensor import Tensor, current

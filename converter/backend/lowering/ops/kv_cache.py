@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ....ir.kv_cache import UPDATE_CACHE
+from ....ir.ops.kv_cache import UPDATE_CACHE
 from ..layers import iota
 from ..registry import rule
 from ..tensor import Tensor

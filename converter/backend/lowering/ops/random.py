@@ -12,9 +12,9 @@ import torch
 from torch.fx.node import Argument
 
 from ....core.errors import Unsupported
-from ....ir.generator import draw
 from ....ir.graph import Size, statically_known
-from ....ir.random import DEFINITIONS
+from ....ir.ops.generator import draw
+from ....ir.ops.random import DEFINITIONS
 from ..dispatch import call
 from ..layers import full
 from ..registry import rule

@@ -10,7 +10,7 @@ import torch
 
 from ....core.aliases import TrtObject
 from ....core.errors import Unsupported
-from ....ir.operators import PACKED_RNN
+from ....ir.ops.aten_extras import PACKED_RNN
 from ..dispatch import call
 from ..layers import activation, concat, iota, where
 from ..registry import rule
@@ -24,7 +24,7 @@ _NARROW = 16
 
 
 @dataclass
-class _Weights:
+class _CellWeights:
     input: Tensor
     hidden: Tensor
     input_bias: Tensor | None = None
@@ -66,7 +66,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias.unsqueeze(1)
 
 
-def _step(cell: _Cell, from_input: Tensor, states: Sequence[Tensor], weights: _Weights) -> list[Tensor]:
+def _step(cell: _Cell, from_input: Tensor, states: Sequence[Tensor], weights: _CellWeights) -> list[Tensor]:
     hidden, *rest = cell(from_input, _linear(states[0], weights.hidden, weights.hidden_bias), *states)
     return [hidden if weights.projection is None else _linear(hidden, weights.projection, None), *rest]
 
@@ -92,7 +92,7 @@ def _loop(length: Tensor, counted: bool) -> TrtObject:
 
 
 def _sweep(
-    cell: _Cell, x: Tensor, axis: int, states: list[Tensor], weights: _Weights, real: Tensor | None
+    cell: _Cell, x: Tensor, axis: int, states: list[Tensor], weights: _CellWeights, real: Tensor | None
 ) -> list[Tensor]:
     """One layer: its output at every step along `axis`, then its last states.
 
@@ -159,7 +159,7 @@ def _layers(
     for first in range(0, depth * directions, directions):
         level = parameters[first * each : (first + directions) * each]
         own: list[Value] = [_stack(level[i::each]) for i in range(each)]
-        weights = _Weights(*(own if has_biases else [*own[:2], None, None, *own[2:]]))
+        weights = _CellWeights(*(own if has_biases else [*own[:2], None, None, *own[2:]]))
         states = [state.narrow(0, first, directions) for state in initial]
         x, *last = _sweep(cell, x, int(batch_first), states, weights, real)
         finals.append(last)
@@ -169,7 +169,7 @@ def _layers(
 def _once(
     cell: _Cell, x: Tensor, state: Tensor | Sequence[Tensor], *parameters: Value
 ) -> Tensor | list[Tensor]:
-    weights, single = _Weights(*parameters), isinstance(state, Tensor)
+    weights, single = _CellWeights(*parameters), isinstance(state, Tensor)
     states = [state] if isinstance(state, Tensor) else state
     updated = _step(cell, _linear(x, weights.input, weights.input_bias), states, weights)
     return updated[0] if single else updated

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import torch
 from torch.fx.node import Argument
 
-from ....capture.dynamic_resize import rescale
+from ....capture import rescale
 from ....core.aliases import TrtObject
 from ....ir.graph import Size, largest, same_shape, statically_known
 from ..layers import elementwise, full, take

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ....ir import private
+from ....ir.compat import private
 from ....ir.graph import SYMBOLIC, Size, statically_known
 from ..dispatch import call
 from ..layers import reduce, take, where

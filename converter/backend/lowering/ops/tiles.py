@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ....passes.split.borders import padded_convolution
+from ....ir.ops.asymmetric_conv import padded_convolution
 from ..registry import rule
 from ..tensor import Tensor
 from .convolution import per_channel

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ....ir.graph import Size, statically_known
-from ..call import Call, form
+from ..call import PaddedCall, form
 from ..finding import is_mask
 from ..padded import (
     Count,
@@ -30,7 +30,7 @@ from .sources import coordinates, selected
 aten = torch.ops.aten
 
 
-def _places(call: Call, x: Padded, axis: int, index: Padded, wrap: bool = True) -> Tensor:
+def _places(call: PaddedCall, x: Padded, axis: int, index: Padded, wrap: bool = True) -> Tensor:
     """Positions in `x.data` along an axis, also for the padding of `index`."""
     places = index.with_data(index.data.long()).filled(0)
     places = as_tensor(from_front(places, x.lengths[axis])) if wrap else places
@@ -41,7 +41,7 @@ def _places(call: Call, x: Padded, axis: int, index: Padded, wrap: bool = True) 
     return within(places, x.data.shape[axis])
 
 
-def _by_axis(call: Call) -> dict[int, Padded]:
+def _by_axis(call: PaddedCall) -> dict[int, Padded]:
     """The integer index of each axis that has one, with padding that lets them broadcast."""
     found: list[Padded | None] = []
     for node, index in zip(call.node.args[1], call["indices"]):
@@ -69,7 +69,7 @@ def _picked(x: Padded, picks: dict[int, Padded]) -> list[tuple[Size, Count]]:
     return [*rest[:first], *_broadcast(list(picks.values())), *rest[first:]]
 
 
-def _lone_mask(call: Call) -> tuple[int, Padded] | None:
+def _lone_mask(call: PaddedCall) -> tuple[int, Padded] | None:
     given = [(axis, node) for axis, node in enumerate(call.node.args[1]) if node is not None]
     if len(given) > 1 or not is_mask(given[0][1]):
         return None
@@ -80,7 +80,7 @@ def _lone_mask(call: Call) -> tuple[int, Padded] | None:
 
 
 @form("index")
-def index(call: Call) -> Padded:
+def index(call: PaddedCall) -> Padded:
     x = call.x
     if lone := _lone_mask(call):
         axis, mask = lone
@@ -96,22 +96,22 @@ def index(call: Call) -> Padded:
 
 
 @form("index_select")
-def index_select(call: Call) -> Tensor:
+def index_select(call: PaddedCall) -> Tensor:
     return call.run(index=_places(call, call.x, call.axes()[0], call["index"], wrap=False))
 
 
 @form("take")
-def take_flat(call: Call) -> Tensor:
+def take_flat(call: PaddedCall) -> Tensor:
     return call.run((x := call.x.flat()).data, index=_places(call, x, 0, call["index"]))
 
 
 @form("embedding")
-def embedding(call: Call) -> Tensor:
+def embedding(call: PaddedCall) -> Tensor:
     return call.run(indices=_places(call, call.x, 0, call["indices"], wrap=False))
 
 
 @form("one_hot")
-def one_hot(call: Call) -> Padded:
+def one_hot(call: PaddedCall) -> Padded:
     x, classes = call.x, call["num_classes"]
     if isinstance(classes, int) and classes < 0:
         classes = x.filled(0).amax() + 1
@@ -120,28 +120,28 @@ def one_hot(call: Call) -> Padded:
 
 
 def _no_wider(index: Padded, x: Tensor, axis: int) -> Padded:
-    """Off its axis, an index may not be larger than the tensor."""
+    """Check that an index is no larger than the tensor along the other axes, as PyTorch requires."""
     return index.fitted([n if i == axis else least(n, x.shape[i]) for i, n in enumerate(index.data.shape)])
 
 
 @form("gather")
-def gather(call: Call) -> Padded:
+def gather(call: PaddedCall) -> Padded:
     x, (axis,) = call.x, call.axes()
     index = _no_wider(call["index"], x.data, axis)
     return index.with_data(call.run(index=_places(call, x, axis, index, wrap=False)))
 
 
 def _with_spare(x: Padded, axis: int) -> Tensor:
-    """With one more element along an axis, for the padding of an index to write to."""
+    """A tensor with one spare element along an axis, to which the padding of an index can write harmlessly."""
     return torch.cat([x.data, x.data.new_zeros(replaced(x.data.shape, axis, 1))], axis)
 
 
-def _targets(call: Call, x: Padded, axis: int, index: Padded, wrap: bool) -> Tensor:
+def _targets(call: PaddedCall, x: Padded, axis: int, index: Padded, wrap: bool) -> Tensor:
     return index.with_data(_places(call, x, axis, index, wrap)).filled(x.data.shape[axis])
 
 
 @form("index_add index_copy index_fill index_reduce")
-def index_write(call: Call) -> Padded:
+def index_write(call: PaddedCall) -> Padded:
     x, index, (axis,) = call.x, call["index"].flat(), call.axes()
     if index.distinct and call.name in ("index_add", "index_copy") and is_one(call.given.get("alpha", 1)):
         return _put_distinct(x, axis, index, call["source"], accumulate=call.name == "index_add")
@@ -153,7 +153,7 @@ def index_write(call: Call) -> Padded:
 
 
 @form("scatter scatter_add scatter_reduce")
-def scatter(call: Call) -> Padded:
+def scatter(call: PaddedCall) -> Padded:
     x, (axis,) = call.x, call.axes()
     index = _no_wider(call["index"], x.data, axis)
     changed = {"index": _targets(call, x, axis, index, wrap=False)}
@@ -163,7 +163,7 @@ def scatter(call: Call) -> Padded:
 
 
 @form("index_put _unsafe_index_put")
-def index_put(call: Call) -> Padded:
+def index_put(call: PaddedCall) -> Padded:
     x, values = call.x, call["values"]
     if lone := _lone_mask(call):
         axis, mask = lone
@@ -196,7 +196,7 @@ def _put_distinct(x: Padded, axis: int, index: Padded, values: Padded, accumulat
 
 
 def _put_masked(x: Padded, axis: int, mask: Padded, values: Padded, accumulate: bool = False) -> Padded:
-    """Each selected element finds its value by counting those before it."""
+    """`x[mask] = values`. Each selected element finds its value by counting the selected ones before it."""
     old = x.data.flatten(axis, axis + mask.ndim - 1)
     flags = mask.with_data(mask.data.bool()).filled(False).flatten()
     own = values.ndim - (old.ndim - axis)
@@ -209,7 +209,7 @@ def _put_masked(x: Padded, axis: int, mask: Padded, values: Padded, accumulate: 
 
 
 @form("masked_scatter")
-def masked_scatter(call: Call) -> Padded:
+def masked_scatter(call: PaddedCall) -> Padded:
     x, mask = (
         Padded(call.aligned(call[name]).data.expand(call.shape), tuple(call.lengths))
         for name in ("self", "mask")
@@ -222,7 +222,7 @@ def masked_scatter(call: Call) -> Padded:
 
 
 @form("searchsorted bucketize")
-def searchsorted(call: Call) -> Tensor:
+def searchsorted(call: PaddedCall) -> Tensor:
     name = "sorted_sequence" if call.name == "searchsorted" else "boundaries"
     ordered = call[name]
     if not ordered.ragged([-1]):
@@ -233,7 +233,7 @@ def searchsorted(call: Call) -> Tensor:
 
 
 @form("isin")
-def isin(call: Call) -> Tensor:
+def isin(call: PaddedCall) -> Tensor:
     candidates = call.given.get("test_elements")
     if candidates is None or not candidates.ragged():
         return call.run()

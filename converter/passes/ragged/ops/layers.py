@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ....core.aliases import Raw
-from ....ir import private
-from ....ir.axes import pooled_axes
+from ....ir.analysis.axis_independence import pooled_axes
+from ....ir.compat import private
 from ....ir.graph import Size
-from ....ir.operators import PACKED_RNN
-from ..call import Call, form
+from ....ir.ops.aten_extras import PACKED_RNN
+from ..call import PaddedCall, form
 from ..padded import Count, Padded, along, as_tensor, extreme, least, most, replaced, require, take, within
 from .reductions import mean_of, moments
 
@@ -25,58 +25,58 @@ def _contracted(a: Padded, first: int, b: Padded, second: int) -> tuple[Tensor, 
 
 
 @form("matmul mm bmm mv dot")
-def matmul(call: Call) -> Tensor:
+def matmul(call: PaddedCall) -> Tensor:
     a, b = call.operands
     return torch.matmul(*_contracted(a, -1, b, -min(b.ndim, 2)))
 
 
 @form("linear")
-def linear(call: Call) -> Tensor:
+def linear(call: PaddedCall) -> Tensor:
     x, weight = _contracted(call.x, -1, call["weight"], -1)
     return call.run(x, weight=weight)
 
 
 @form("einsum")
-def einsum(call: Call) -> Tensor:
+def einsum(call: PaddedCall) -> Tensor:
     return call.run(tensors=[x.filled(0) for x in call["tensors"]])
 
 
 @form("cdist _cdist_forward")
-def cdist(call: Call) -> Tensor:
+def cdist(call: PaddedCall) -> Tensor:
     first, second = _contracted(call["x1"], -1, call["x2"], -1)
     return call.run(first, x2=second)
 
 
 @form("grid_sampler grid_sampler_2d grid_sampler_3d")
-def grid_sampler(call: Call) -> Tensor:
+def grid_sampler(call: PaddedCall) -> Tensor:
     require(not call.x.ragged(range(2, call.x.ndim)))
     return call.run(grid=call["grid"].filled(0))
 
 
 @form("convolution")
-def convolution(call: Call) -> Tensor:
-    """Zeros past the end are what the layer would pad with itself."""
+def convolution(call: PaddedCall) -> Tensor:
+    """The padding is set to zero first, which is what the layer would itself assume past the real end."""
     x = call.x
     require(not x.ragged([1]) and not any(other.ragged() for other in call.operands[1:]))
     _check_window_fits(call, range(2, x.ndim))
     return call.run(x.filled(0, range(2, x.ndim)))
 
 
-def _check_window_fits(call: Call, axes: Sequence[int]) -> None:
+def _check_window_fits(call: PaddedCall, axes: Sequence[int]) -> None:
     for axis in call.x.ragged(axes):
         shortest = least(call.x.lengths[axis], call.lengths[axis])
         call.check(shortest > 0, f"an axis is too short for {call.name}, which PyTorch refuses too")
 
 
 @form("max_pool1d max_pool2d max_pool3d")
-def max_pool(call: Call) -> Tensor:
+def max_pool(call: PaddedCall) -> Tensor:
     axes = range(-pooled_axes(call.node), 0)
     _check_window_fits(call, axes)
     return call.run(call.x.filled(extreme(call.x.data.dtype, False), axes))
 
 
 @form("avg_pool1d avg_pool2d avg_pool3d")
-def avg_pool(call: Call) -> Tensor:
+def avg_pool(call: PaddedCall) -> Tensor:
     x, axes = call.x, range(-pooled_axes(call.node), 0)
     _check_window_fits(call, axes)
     pooled, padded = call.run(x.filled(0, axes)), any(call["padding"] or ())
@@ -90,7 +90,7 @@ def avg_pool(call: Call) -> Tensor:
 
 
 @form("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
-def adaptive_avg_pool(call: Call) -> Tensor | None:
+def adaptive_avg_pool(call: PaddedCall) -> Tensor | None:
     x, axes = call.x, range(call.x.ndim - pooled_axes(call.node), call.x.ndim)
     if not any(torch.is_tensor(n) for axis in axes for n in (x.lengths[axis], call.lengths[axis])):
         return None
@@ -108,7 +108,7 @@ def adaptive_avg_pool(call: Call) -> Tensor | None:
 @form("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
 @form("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d")
 @form("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
-def resize(call: Call) -> Tensor | None:
+def resize(call: PaddedCall) -> Tensor | None:
     x, data = call.x, call.x.data
     if not any(map(torch.is_tensor, (*x.lengths[2:], *call.lengths[2:]))):
         return None
@@ -119,7 +119,9 @@ def resize(call: Call) -> Tensor | None:
     return data
 
 
-def _resized(call: Call, data: Tensor, axis: int, old: Count, new: Count, size: Size, factor: Raw) -> Tensor:
+def _resized(
+    call: PaddedCall, data: Tensor, axis: int, old: Count, new: Count, size: Size, factor: Raw
+) -> Tensor:
     each, corners = torch.arange(size).float(), call.given.get("align_corners")
     if corners:
         place = each * (as_tensor(old - 1).float() / as_tensor(most(new - 1, 1)).float())
@@ -137,12 +139,12 @@ def _resized(call: Call, data: Tensor, axis: int, old: Count, new: Count, size: 
     return take(data, axis, low) * (1 - share) + take(data, axis, least(low + 1, old - 1)) * share
 
 
-def _normalized(call: Call, x: Padded, axes: Sequence[int]) -> Tensor:
+def _normalized(call: PaddedCall, x: Padded, axes: Sequence[int]) -> Tensor:
     mean, variance = moments(x, axes)
     return (x.data - mean) * (variance + call["eps"]).rsqrt()
 
 
-def _affine(call: Call, data: Tensor, per_channel: bool) -> Tensor:
+def _affine(call: PaddedCall, data: Tensor, per_channel: bool) -> Tensor:
     for name, apply in ("weight", torch.mul), ("bias", torch.add):
         if (given := call.given.get(name)) is not None:
             data = apply(
@@ -152,7 +154,7 @@ def _affine(call: Call, data: Tensor, per_channel: bool) -> Tensor:
 
 
 @form("layer_norm rms_norm")
-def layer_norm(call: Call) -> Tensor | None:
+def layer_norm(call: PaddedCall) -> Tensor | None:
     x, axes = call.x, range(call.x.ndim - len(call["normalized_shape"]), call.x.ndim)
     if not x.ragged(axes):
         return None
@@ -164,7 +166,7 @@ def layer_norm(call: Call) -> Tensor | None:
 
 
 @form("group_norm instance_norm")
-def group_norm(call: Call) -> Tensor | None:
+def group_norm(call: PaddedCall) -> Tensor | None:
     x = call.x
     if not x.ragged(range(2, x.ndim)) or not call.given.get("use_input_stats", True):
         return None
@@ -176,7 +178,7 @@ def group_norm(call: Call) -> Tensor | None:
 
 
 @form("scaled_dot_product_attention")
-def attention(call: Call) -> Tensor:
+def attention(call: PaddedCall) -> Tensor:
     query, key, value, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
     require(not query.ragged([-1]))
     keys = key.data.shape[-2]
@@ -196,7 +198,7 @@ def attention(call: Call) -> Tensor:
 
 
 @form("lstm gru rnn_tanh rnn_relu")
-def recurrent(call: Call) -> Raw:
+def recurrent(call: PaddedCall) -> Raw:
     require("batch_first" in call.given and not call.x.ragged([2]))
     x, time = call.x, int(call["batch_first"])
     if not x.ragged([time]):

@@ -8,31 +8,31 @@ import torch
 from torch import Tensor
 
 from ....core.aliases import Raw
-from ..call import Call, form
+from ..call import PaddedCall, form
 from ..padded import Padded, as_tensor, extreme, least, product, replaced, require, within
 
 _NEUTRAL = {"sum": 0, "nansum": 0, "count_nonzero": 0, "any": 0, "prod": 1, "all": 1, "nanmean": torch.nan}
 
 
 @form(" ".join(_NEUTRAL))
-def with_neutral_value(call: Call) -> Tensor:
+def with_neutral_value(call: PaddedCall) -> Tensor:
     return call.run(call.x.filled(_NEUTRAL[call.name], call.axes()))
 
 
 @form("logsumexp softmax _softmax _safe_softmax log_softmax _log_softmax")
-def of_exponentials(call: Call) -> Tensor:
+def of_exponentials(call: PaddedCall) -> Tensor:
     x = call.x if call.x.data.is_floating_point() else call.x.with_data(call.x.data.to(call.result.dtype))
     return call.run(x.filled(-torch.inf, call.axes()))
 
 
 @form("cumsum cumprod cummax cummin logcumsumexp")
-def scan(call: Call) -> Raw:
-    """An element depends only on those before it."""
+def scan(call: PaddedCall) -> Raw:
+    """The padding needs no care, as an element depends only on those before it."""
     return call.run()
 
 
 @form("max min amax amin argmax argmin")
-def extremum(call: Call) -> Raw:
+def extremum(call: PaddedCall) -> Raw:
     if "other" in call.given:
         return call.run(call.aligned(call.x).data, other=call.aligned(call["other"]).data)
     x, axes = call.x, call.axes()
@@ -50,7 +50,7 @@ def extremum(call: Call) -> Raw:
 
 
 def mean_of(x: Padded, axes: Sequence[int], lost: float = 0) -> Tensor:
-    """In float32, with the axes kept. `lost` is how many degrees of freedom are."""
+    """The mean of the real elements, in float32 and with the axes kept. `lost` is taken off their count."""
     wide = x if x.data.is_complex() or x.data.dtype is torch.float64 else x.with_data(x.data.float())
     count = as_tensor(product(x.lengths[axis] for axis in axes)).float()
     return wide.filled(0, axes).sum(list(axes), keepdim=True) / (
@@ -63,17 +63,17 @@ def moments(x: Padded, axes: Sequence[int], lost: float = 0) -> tuple[Tensor, Te
     return mean, mean_of(x.with_data((x.data - mean).square()), axes, lost)
 
 
-def _as_result(call: Call, kept: Tensor) -> Tensor:
+def _as_result(call: PaddedCall, kept: Tensor) -> Tensor:
     return (kept if call.given.get("keepdim") else kept.squeeze(call.axes())).to(call.result.dtype)
 
 
 @form("mean")
-def mean(call: Call) -> Tensor:
+def mean(call: PaddedCall) -> Tensor:
     return _as_result(call, mean_of(call.x, call.axes())) if call.x.ragged(call.axes()) else call.run()
 
 
 @form("var std var_mean std_mean")
-def variance(call: Call) -> Raw:
+def variance(call: PaddedCall) -> Raw:
     if not call.x.ragged(call.axes()):
         return call.run()
     require(not call.x.data.is_complex())
@@ -84,7 +84,7 @@ def variance(call: Call) -> Raw:
 
 
 @form("linalg_vector_norm")
-def vector_norm(call: Call) -> Tensor:
+def vector_norm(call: PaddedCall) -> Tensor:
     return call.run(call.x.filled(0 if call["ord"] >= 0 else torch.inf, call.axes()))
 
 
@@ -97,7 +97,7 @@ def sort_real(x: Padded, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
 
 
 @form("sort argsort")
-def sort(call: Call) -> Raw:
+def sort(call: PaddedCall) -> Raw:
     if not call.x.ragged(call.axes()):
         return call.run()
     values, order = sort_real(call.x, call.axes()[0], call["descending"])
@@ -105,7 +105,7 @@ def sort(call: Call) -> Raw:
 
 
 @form("topk")
-def topk(call: Call) -> Raw:
+def topk(call: PaddedCall) -> Raw:
     x, (axis,), dtype = call.x, call.axes(), call.x.data.dtype
     last = (
         torch.nan if dtype.is_floating_point and not call["largest"] else extreme(dtype, not call["largest"])
@@ -116,7 +116,7 @@ def topk(call: Call) -> Raw:
 
 
 @form("median nanmedian kthvalue")
-def order_statistic(call: Call) -> Raw:
+def order_statistic(call: PaddedCall) -> Raw:
     if not call.x.ragged(call.axes()) and not torch.is_tensor(call.given.get("k")):
         return call.run()
     x, axis = (call.x, call.axes()[0]) if "dim" in call.given else (call.x.flat(), 0)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ....ir.graph import Size, statically_known, val
-from ..call import Call, form
+from ..call import PaddedCall, form
 from ..lengths import expression
 from ..padded import (
     Padded,
@@ -32,30 +32,30 @@ aten = torch.ops.aten
 
 
 @form("zeros ones empty full new_zeros new_ones new_empty new_full rand randn randint")
-def filled(call: Call) -> Tensor:
+def filled(call: PaddedCall) -> Tensor:
     return call.run(size=call.shape)
 
 
 @form("rand_like randn_like randint_like")
-def random_like(call: Call) -> Tensor:
+def random_like(call: PaddedCall) -> Tensor:
     return call.run()
 
 
 @form("bernoulli multinomial")
-def drawn(call: Call) -> Tensor:
-    """PyTorch refuses what is no probability, also in the padding."""
+def drawn(call: PaddedCall) -> Tensor:
+    """A random operator. Its padding must hold valid probabilities, as PyTorch checks all elements."""
     require(len(call.operands) == 1 and not torch.is_tensor(call.given.get("num_samples")))
     weights = call.x.with_data(call.x.filled(0, [-1]))
     return call.run(weights.filled(1, range(call.x.ndim - 1)))
 
 
 @form("scalar_tensor")
-def scalar_tensor(call: Call) -> Tensor:
+def scalar_tensor(call: PaddedCall) -> Tensor:
     return call["s"].to(call.result.dtype)
 
 
 @form("arange")
-def arange(call: Call) -> Tensor:
+def arange(call: PaddedCall) -> Tensor:
     dtype, start, step = call.result.dtype, call.given.get("start", 0), call.given.get("step", 1)
     values = torch.arange(call.shape[0])
     values = values if is_one(step) else values * step
@@ -63,29 +63,29 @@ def arange(call: Call) -> Tensor:
 
 
 @form("eye")
-def eye(call: Call) -> Tensor:
+def eye(call: PaddedCall) -> Tensor:
     rows, columns = map(torch.arange, call.shape)
     return (rows.unsqueeze(1) == columns).to(call.result.dtype)
 
 
 @form("triu tril diagonal diag_embed")
-def from_the_corner(call: Call) -> Tensor:
-    """Where an element goes does not depend on the lengths."""
+def from_the_corner(call: PaddedCall) -> Tensor:
+    """For operators that place elements counting from the start of each axis, so lengths play no part."""
     return call.run()
 
 
 @form("expand expand_as broadcast_to")
-def expand(call: Call) -> Tensor:
+def expand(call: PaddedCall) -> Tensor:
     return call.aligned(call.x).data.expand(call.shape)
 
 
 @form("broadcast_tensors")
-def broadcast_tensors(call: Call) -> list[Tensor]:
+def broadcast_tensors(call: PaddedCall) -> list[Tensor]:
     return [call.aligned(x).data.expand(call.shape) for x in call["tensors"]]
 
 
 @form("reshape reshape_as ravel flatten unflatten squeeze unsqueeze")
-def reshape(call: Call) -> Tensor | Padded:
+def reshape(call: PaddedCall) -> Tensor | Padded:
     x, before, after = call.x, val(call.node.args[0]).shape, call.result.shape
     if call.name == "unsqueeze":
         axis = call["dim"] % (x.ndim + 1)
@@ -127,7 +127,7 @@ def _common(a: Sequence[Size], b: Sequence[Size]) -> int:
 
 
 @form("cat concat concatenate")
-def cat(call: Call) -> Tensor | Padded:
+def cat(call: PaddedCall) -> Tensor | Padded:
     rank = call.result.ndim
     axis, shape = call["dim"] % rank, call.shape
     parts = [x for x in call["tensors"] if x.ndim == rank and not statically_known(x.data.shape[axis] == 0)]
@@ -140,12 +140,12 @@ def cat(call: Call) -> Tensor | Padded:
 
 
 @form("stack")
-def stack(call: Call) -> Tensor:
+def stack(call: PaddedCall) -> Tensor:
     return call.run([fit(x.data, replaced(call.shape, call["dim"])) for x in call["tensors"]])
 
 
 @form("repeat tile")
-def repeat(call: Call) -> Tensor:
+def repeat(call: PaddedCall) -> Tensor:
     shape, x = call.shape, call.x
     x = Padded(
         x.data.reshape(*[1] * (len(shape) - x.ndim), *x.data.shape), (1,) * (len(shape) - x.ndim) + x.lengths
@@ -158,7 +158,7 @@ def repeat(call: Call) -> Tensor:
 
 
 @form("flip")
-def flip(call: Call) -> Padded:
+def flip(call: PaddedCall) -> Padded:
     x, data = call.x, call.x.data
     for axis in call.axes() if call["dims"] else ():
         data = take(data, axis, x.lengths[axis] - 1 - torch.arange(data.shape[axis]))
@@ -166,7 +166,7 @@ def flip(call: Call) -> Padded:
 
 
 @form("roll")
-def roll(call: Call) -> Padded | None:
+def roll(call: PaddedCall) -> Padded | None:
     x, data = call.x, call.x.data
     require(call["dims"] or x.ndim == 1)
     for shift, axis in zip(call["shifts"], call.axes()):
@@ -175,7 +175,7 @@ def roll(call: Call) -> Padded | None:
 
 
 @form("pad constant_pad_nd")
-def pad(call: Call) -> Tensor:
+def pad(call: PaddedCall) -> Tensor:
     x, amounts, mode = call.x, list(call["pad"]), call.given.get("mode", "constant")
     data, shape = x.data, call.shape
     for at in range(0, len(amounts), 2):
@@ -199,6 +199,6 @@ def pad(call: Call) -> Tensor:
 
 
 @form("unfold")
-def unfold(call: Call) -> Tensor | None:
+def unfold(call: PaddedCall) -> Tensor | None:
     require(not torch.is_tensor(call["size"]) and not torch.is_tensor(call["step"]))
     return call.run()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ....ir.graph import Size, arguments, statically_known, val
-from ..call import Call, form
+from ..call import PaddedCall, form
 from ..finding import symbols
 from ..padded import Count, Padded, along, fit, from_front, is_one, least, most, replaced, take
 
@@ -23,7 +23,7 @@ def _part(x: Padded, axis: int, start: Count, length: Count, capacity: Size, ste
     return x.resized(axis, data, length)
 
 
-def _span(call: Call, length: Count) -> tuple[Count, Count]:
+def _span(call: PaddedCall, length: Count) -> tuple[Count, Count]:
     """Where a Python slice begins, and how many elements it has."""
 
     def place(bound: Count | None, default: Count) -> Count:
@@ -38,12 +38,12 @@ def _span(call: Call, length: Count) -> tuple[Count, Count]:
     return start, count if is_one(step) else (count + step - 1) // step
 
 
-def _is_dense(call: Call, axis: int, *names: str) -> bool:
+def _is_dense(call: PaddedCall, axis: int, *names: str) -> bool:
     return not call.x.ragged([axis]) and not any(torch.is_tensor(call[name]) for name in names)
 
 
 @form("slice")
-def slice_(call: Call) -> Padded:
+def slice_(call: PaddedCall) -> Padded:
     x, (axis,) = call.x, call.axes()
     if _is_dense(call, axis, "start", "end", "step") and not symbols(data := call.run()):
         return x.resized(axis, data, data.shape[axis])
@@ -77,7 +77,7 @@ def _within(capacity: Size, bound: Size | None) -> Size:
 
 
 @form("narrow")
-def narrow(call: Call) -> Padded:
+def narrow(call: PaddedCall) -> Padded:
     x, (axis,) = call.x, call.axes()
     start = call["start"].data if isinstance(call["start"], Padded) else call["start"]
     start = from_front(start, x.lengths[axis])
@@ -87,7 +87,7 @@ def narrow(call: Call) -> Padded:
     return _part(x, axis, start, call["length"], call.shape[axis])
 
 
-def _position(call: Call, axis: int) -> Count:
+def _position(call: PaddedCall, axis: int) -> Count:
     length = call.x.lengths[axis]
     index = from_front(call["index"], length)
     call.check(least(index, length - 1 - index) >= 0, "an index is out of range, which PyTorch refuses too")
@@ -95,7 +95,7 @@ def _position(call: Call, axis: int) -> Count:
 
 
 @form("select")
-def select(call: Call) -> Tensor:
+def select(call: PaddedCall) -> Tensor:
     (axis,) = call.axes()
     if _is_dense(call, axis, "index"):
         return call.run()
@@ -103,7 +103,7 @@ def select(call: Call) -> Tensor:
 
 
 @form("split split_with_sizes unsafe_split_with_sizes")
-def split(call: Call) -> list[Padded] | None:
+def split(call: PaddedCall) -> list[Padded] | None:
     x, (axis,), lengths = call.x, call.axes(), call.rewriter.lengths
     sizes = [part.shape[axis] for part in val(call.node)]
     counts = list(map(lengths.value, sizes))
@@ -126,7 +126,7 @@ def _replace(x: Padded, axis: int, new: Tensor, start: Count, length: Count, ste
 
 
 @form("slice_scatter")
-def slice_scatter(call: Call) -> Padded:
+def slice_scatter(call: PaddedCall) -> Padded:
     x, new, (axis,) = call.x, call["src"], call.axes()
     if _is_dense(call, axis, "start", "end", "step") and not new.ragged([axis]):
         return x.with_data(call.run(src=fit(new.data, replaced(x.data.shape, axis, new.data.shape[axis]))))
@@ -137,7 +137,7 @@ def slice_scatter(call: Call) -> Padded:
 
 
 @form("select_scatter")
-def select_scatter(call: Call) -> Padded:
+def select_scatter(call: PaddedCall) -> Padded:
     x, (axis,) = call.x, call.axes()
     new = fit(call["src"].data, replaced(x.data.shape, axis))
     if _is_dense(call, axis, "index"):

@@ -7,10 +7,10 @@ import operator
 import torch
 from torch import Tensor, fx
 
-from ....ir import private
+from ....ir.compat import private
 from ....ir.graph import arguments, attribute, called, is_constant, statically_known, val
 from ....ir.traits import Access, traits
-from ..call import Call, form
+from ..call import PaddedCall, form
 from ..padded import (
     Padded,
     as_tensor,
@@ -31,7 +31,7 @@ aten = torch.ops.aten
 _SAME_ELEMENTS = ("select", "squeeze", "unsqueeze", "_to_copy")
 
 
-def selected(call: Call, mask: Padded, source: fx.Node | None = None) -> Padded:
+def selected(call: PaddedCall, mask: Padded, source: fx.Node | None = None) -> Padded:
     """The flat positions in `mask.data` that are set. `source` is the node that the mask came from."""
     recorder = call.rewriter.recorder
     if source is not None and (known := call.rewriter.constant(source)) is not None:
@@ -69,7 +69,7 @@ def _routing(mask: fx.Node) -> tuple[int, float] | None:
     return None
 
 
-def coordinates(call: Call, mask: Padded, source: fx.Node | None = None) -> list[Padded]:
+def coordinates(call: PaddedCall, mask: Padded, source: fx.Node | None = None) -> list[Padded]:
     found = selected(call, mask, source)
     choices = routing[0] if source is not None and (routing := _routing(source)) else None
     others = [axis for axis in range(mask.ndim) if axis != choices]
@@ -78,7 +78,7 @@ def coordinates(call: Call, mask: Padded, source: fx.Node | None = None) -> list
 
 
 @form("nonzero argwhere nonzero_numpy where")
-def nonzero(call: Call) -> Padded | list[Padded] | None:
+def nonzero(call: PaddedCall) -> Padded | list[Padded] | None:
     if call.name == "where" and call.node.target is not aten.where.default:
         return None
     require(call.x.ndim)
@@ -89,7 +89,7 @@ def nonzero(call: Call) -> Padded | list[Padded] | None:
 
 
 @form("masked_select")
-def masked_select(call: Call) -> Padded:
+def masked_select(call: PaddedCall) -> Padded:
     x, mask = call.x, call["mask"]
     shape = torch.broadcast_shapes(x.data.shape, mask.data.shape)
     flags, source = mask.with_data(mask.data.bool()).filled(False), call.node.args[1]
@@ -100,7 +100,7 @@ def masked_select(call: Call) -> Padded:
 
 
 @form("repeat_interleave")
-def repeat_interleave(call: Call) -> Padded | None:
+def repeat_interleave(call: PaddedCall) -> Padded | None:
     repeats = call["repeats"]
     if call.node.target is aten.repeat_interleave.Tensor:
         x, axis = repeats.with_data(torch.arange(repeats.data.shape[0], dtype=repeats.data.dtype)), 0
@@ -123,7 +123,7 @@ def repeat_interleave(call: Call) -> Padded | None:
 
 
 @form("_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive")
-def unique(call: Call) -> list[Padded]:
+def unique(call: PaddedCall) -> list[Padded]:
     dim = call.given.get("dim")
     x, axis = (call.x.flat(), 0) if dim is None else (call.x, dim % call.x.ndim)
     require(x.ragged() in ([], [axis]))
@@ -155,7 +155,7 @@ def unique(call: Call) -> list[Padded]:
 
 
 @form("bincount")
-def bincount(call: Call) -> Padded:
+def bincount(call: PaddedCall) -> Padded:
     x, weights = call.x, call["weights"]
     index = x.with_data(x.data.long())
     call.check((index.filled(0) >= 0).all(), "bincount is given a negative number, which PyTorch refuses too")

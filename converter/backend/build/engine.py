@@ -1,0 +1,127 @@
+"""From a graph that lowers whole to an engine."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from ... import simulator
+from ...capture import Capture
+from ...core.options import Options
+from ...core.ports import SEED, Binding
+from ...core.profile import Profile
+from ...core.program import Engine, TorchPiece
+from ...core.report import Fallback, GpuMemory, Memory, Split
+from ...core.sizes import Range
+from ...core.text import dtype_name
+from ...ir.graph import fake_mode, val
+from ...ir.guards import Guards
+from ..lowering import Failure, NetworkBuilder, lower
+from ..support import Support, UnsupportedError
+from . import cached, kernel_list
+from .builder import Builder
+from .profiles import profiles_for
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A graph that takes and returns tensors, with the program's names for them."""
+
+    graph: fx.GraphModule
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    #: Run layers one after another. Side by side, tiles would all be in memory at once.
+    serial: bool = False
+
+    @classmethod
+    def of(cls, captured: Capture) -> Piece:
+        return cls(captured.graph, captured.signature.input_names, captured.signature.output_names)
+
+
+@dataclass(frozen=True)
+class Built:
+    """The steps of a program, and what the report says about how they came to be."""
+
+    steps: tuple[Engine | TorchPiece, ...]
+    #: The user's dynamic axes, and the sizes from data that engines take.
+    axes: dict[str, Range]
+    memory: Memory | None = None
+    splits: tuple[Split, ...] = ()
+    extra_flops: float = 0.0
+    fallbacks: tuple[Fallback, ...] = ()
+    gpu: GpuMemory | None = None
+    #: The weights that stay on the GPU, where a budget for all of it has decided that.
+    weight_budget: int | None = None
+
+
+def lower_piece(piece: Piece, options: Options, guards: Guards) -> tuple[Builder, list[Failure]]:
+    """A builder that holds the piece's network, and the nodes that could not be lowered."""
+    builder = Builder(options)
+    if piece.serial:
+        builder.config.max_aux_streams = 0
+    net = NetworkBuilder(builder, fake_mode(piece.graph.graph))
+    return builder, lower(piece.graph, net, piece.inputs, piece.outputs, guards)
+
+
+def build_engine(piece: Piece, options: Options, guards: Guards) -> Engine:
+    builder, failures = lower_piece(piece, options, guards)
+    if failures:
+        raise UnsupportedError(Support.of(failures))
+    guards.check_still_dynamic()
+    graph = piece.graph.graph
+    inputs = bindings(piece.inputs, val(graph.find_nodes(op="placeholder")), guards)
+    outputs = tuple(
+        dataclasses.replace(end, dtype="float32") if end.dtype == "float64" else end
+        for end in bindings(piece.outputs, val(graph.output_node().args[0]), guards)
+    )
+    profiles = profiles_for(graph, inputs, guards)
+    usual = Profile.of(inputs, {**guards.axes, **next(iter(guards.profiles), {})})
+    network = simulator.read(builder.network, builder.backend.trt, builder.memory)
+    return build_network(builder, network, inputs, outputs, *profiles, usual=usual)
+
+
+def build_network(
+    builder: Builder,
+    network: simulator.NetworkBuilder,
+    inputs: Sequence[Binding],
+    outputs: Sequence[Binding],
+    *profiles: Profile,
+    usual: Profile | None = None,
+) -> Engine:
+    """The engine for the builder's network, which has been read back as `network`.
+
+    Its kernels are counted at the `opt` shapes of `usual`, or else of the first profile.
+    """
+    inputs = (*inputs, *[SEED] * any(wire.name == SEED.name for wire in network.inputs))
+    if (cache := builder.options.cache) is None:
+        engine = builder.build(inputs, outputs, *profiles)
+    else:
+        engine = cached.build(cache, builder, network, inputs, outputs, *profiles)
+    updates = (layer for layer in network.layers if layer.kind == "KV_CACHE_UPDATE")
+    in_place = {layer.outputs[0].name: layer.sources[0].name for layer in updates}
+    ends = tuple({name: (shapes.min, shapes.max) for name, shapes in p.shapes.items()} for p in profiles)
+    engine = dataclasses.replace(
+        engine, network=network, in_place=in_place, profiles=ends if ends[1:] else ()
+    )
+    return with_kernels(engine, builder, usual or profiles[0])
+
+
+def with_kernels(engine: Engine, builder: Builder, profile: Profile) -> Engine:
+    """With its list of kernels read, for the usual shapes of `profile`."""
+    usual = {name: shapes.opt for name, shapes in profile.shapes.items()}
+    kernels = kernel_list.kernels(
+        engine.listing, builder.network, builder.backend.trt, usual, builder.origins
+    )
+    builder.take_errors()  # from asking for shapes
+    return dataclasses.replace(engine, listing="", kernels=kernels)
+
+
+def bindings(names: Sequence[str], tensors: Sequence[torch.Tensor], guards: Guards) -> tuple[Binding, ...]:
+    return tuple(
+        Binding(name, dtype_name(tensor.dtype), tuple(map(guards.stored_size, tensor.shape)))
+        for name, tensor in zip(names, tensors)
+    )

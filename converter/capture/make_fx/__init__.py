@@ -1,0 +1,1 @@
+"""One run of PyTorch's tracer on the CPU, and the user's lines within it."""

@@ -1,0 +1,1 @@
+"""From what users give as a model to a private copy that can be traced."""

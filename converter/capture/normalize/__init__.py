@@ -1,0 +1,1 @@
+"""From a raw trace to the graph that the passes take."""

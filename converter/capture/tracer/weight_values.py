@@ -1,0 +1,65 @@
+"""The real values of traced tensors that follow from the weights alone, for lines like `if self.ready:`."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+from ...ir.analysis.alias import storage
+from ...ir.analysis.values import ancestors, evaluate, is_pure
+from ...ir.compat import private
+from ...ir.graph import arguments, val, written_arguments
+
+#: The methods that hand a tensor's values to Python.
+READS = {
+    getattr(torch.Tensor, name)
+    for name in ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
+}
+
+
+class WeightValues:
+    def __init__(self, model: nn.Module, real: Mapping[str, torch.Tensor], read: set[str]) -> None:
+        """`model` is about to run with fake tensors, and `real` is what `weights` gave before that.
+
+        `read` gains the names of those that a value was computed from.
+        """
+        self._names = {_node_of(fake): name for name, fake in weights(model).items() if name in real}
+        self._known, self._read = {node: real[name] for node, name in self._names.items()}, read
+
+    def value(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """What `tensor` holds on every call, or None if that may depend on anything but the weights."""
+        if (wanted := _node_of(tensor)) is None:
+            return None
+        nodes, values = wanted.graph.nodes, dict[Any, Any](self._known)
+        needed = ancestors([wanted])
+        for node in needed:
+            if node.op == "get_attr":  # a plain attribute, or a literal such as torch.tensor([1, 2])
+                found = operator.attrgetter(node.target)(get_proxy_mode().tracer.root)
+                if type(found) is torch.Tensor:
+                    values[node] = found
+        written = {
+            storage(target)
+            for node in nodes
+            for name in written_arguments(node.target)
+            for target in private.tree_leaves(val(arguments(node)[name]))
+        }
+        if any(
+            storage(val(node)) in written - {None} or not (node in values or is_pure(node)) for node in needed
+        ):
+            return None
+        self._read.update(name for node, name in self._names.items() if node in needed)
+        return evaluate([wanted], values.get)[wanted]
+
+
+def weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+
+
+def _node_of(tensor: torch.Tensor) -> fx.Node | None:
+    return get_proxy_slot(tensor, get_proxy_mode().tracer, None, lambda slot: slot.proxy.node)

@@ -1,0 +1,137 @@
+"""The module that is traced: the user's model, watched, with tensors in and tensors out."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx.experimental.symbolic_shapes import constrain_range
+
+from ...core.aliases import Json
+from ...core.text import unique
+from ...ir import meta
+from ...ir.calling import structure
+from ...ir.compat import patches, private
+from ...ir.graph import SYMBOLIC
+from ...ir.guards import Guards
+from ..branches.explorer import PathExplorer
+from ..effects.abstract_value import AbstractValue
+from ..effects.call_invariance import Calls
+from ..effects.side_effects import Effects, call, undoing
+from ..inputs.spec import Inputs
+from ..normalize.runtime_asserts import Places, assumed_at
+from .function_mode import Retrace, TracingMode
+from .weight_values import WeightValues, weights
+
+
+@dataclass(frozen=True)
+class Aids:
+    """What a trace is given because one without it fell short."""
+
+    #: Builtins are patched in these.
+    files: frozenset[str] = frozenset()
+    #: Whether Python may read values. Those that follow from the weights are known; on others it forks.
+    values: bool = False
+    #: Whether a number that Python needs is followed through each of its values, if they are few.
+    counting: bool = False
+
+
+@dataclass
+class _Findings:
+    inputs: Inputs
+    guards: Guards
+    #: The real weights, if Python may read them.
+    weights: dict[str, torch.Tensor] | None
+    weights_read: set[str] = dataclasses.field(default_factory=set)
+    assumed: Places = dataclasses.field(default_factory=dict)
+    outputs: list[str] = dataclasses.field(default_factory=list)
+    effects: Effects = dataclasses.field(default_factory=Effects)
+
+
+class Wrapper(nn.Module):
+    """The model with tensors in and tensors out, so that the tracer meets none of the user's classes."""
+
+    def __init__(self, model: nn.Module, inputs: Inputs, aids: Aids) -> None:
+        super().__init__()
+        self.model, self.aids = model, aids
+        self.found = _Findings(
+            inputs, Guards(inputs.axes, inputs.profiles), weights(model) if aids.values else None
+        )
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        inputs, real = self.found.inputs, self.found.weights
+        self._declare_axes(tensors)
+        paths = PathExplorer(tensors, self.found.guards, self.aids.values, self.aids.counting)
+        if not getattr(paths.tape.tracer, "module_stack", None):  # this module's own call must be on it
+            raise private.UnknownTorch("does not tell make_fx which module is running")
+        if isinstance(self.model, Calls):
+            paths.by_example = self.model.by_example
+        mode = TracingMode(
+            paths, None if real is None else WeightValues(self.model, real, self.found.weights_read)
+        )
+        model: Any = self.model
+        if isinstance(model, fx.GraphModule) and any(meta.ORIGIN.on(node) for node in model.graph.nodes):
+            model = Retrace(model, mode).call
+        names = {paths.tape.node_of(tensor): name for name, tensor in zip(inputs.tensors, tensors)}
+
+        def run() -> tuple[Any, str]:
+            assigns: list[Json] = []
+            with (
+                undoing(self.model, self.found.effects, dynamic=bool(inputs.axes)),
+                patches.noting_refusals(mode.refusals),
+                patches.seeing_text(mode.reads.text_of) if paths.dynamic else contextlib.nullcontext(),
+                mode.device.installed(),
+                mode,
+            ):
+                # The model gets views, whose shapes it may change in place.
+                views = dict(zip(inputs.tensors, map(torch.ops.aten.alias.default, tensors)))
+                result = call(model, self.model, inputs, views, assigns)
+            mode.check_nothing_caught()
+            return result, json.dumps(assigns)  # as text, which all paths must agree on
+
+        result, assigned = paths.explore(run)
+        assigns = json.loads(assigned)
+        for node in paths.layouts.inputs.keys() & names:
+            layout = {"source": str(paths.layouts.inputs[node]), "at_start": node in paths.layouts.at_start}
+            for tree in inputs.calling.arguments.values():
+                structure.require_contiguous(tree, names[node], layout)
+        outputs: dict[str, torch.Tensor] = {}
+
+        def name_leaf(value: Any, path: structure.Path) -> str | None:
+            if isinstance(value, AbstractValue):
+                int(value)  # which is an error
+            if isinstance(value, SYMBOLIC):
+                dtype = {torch.SymInt: torch.int64, torch.SymBool: torch.bool}.get(type(value), torch.float32)
+                value = torch.scalar_tensor(value, dtype=dtype)
+            if not isinstance(value, torch.Tensor):
+                return None
+            if assigns and path[0]:
+                if known := next((name for name, tensor in outputs.items() if tensor is value), None):
+                    return known
+                path = (*assigns[int(path[1])]["path"], assigns[int(path[1])]["key"], *path[2:], "assigned")
+            elif assigns:
+                path = path[1:]
+            parts = path if path and isinstance(path[0], str) else ("output", *path)
+            name = unique("_".join(map(str, parts)), {*outputs, *inputs.tensors, *inputs.axes})
+            outputs[name] = value
+            return name
+
+        inputs.calling.result = structure.describe(result, name_leaf) | (
+            {"assigns": assigns} if assigns else {}
+        )
+        self.found.outputs, self.found.assumed = list(outputs), assumed_at(tensors)
+        return tuple(outputs.values())
+
+    def _declare_axes(self, tensors: tuple[torch.Tensor, ...]) -> None:
+        first: dict[str, torch.SymInt] = {}
+        for tensor, spec in zip(tensors, self.found.inputs.tensors.values()):
+            for axis, name in spec.axes.items():
+                size, extent = tensor.shape[axis], self.found.inputs.axes[name]
+                self.found.guards.bind(name, size)
+                constrain_range(size, min=extent.min, max=extent.max)
+                torch._check(size == first.setdefault(name, size))

@@ -1,0 +1,1 @@
+"""Rewrites of graphs that both capture and the passes use."""

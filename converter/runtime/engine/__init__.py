@@ -1,0 +1,1 @@
+"""One loaded engine: its contexts, CUDA graphs and compiled kernels. It knows of no tensor library."""

@@ -1,9 +1,0 @@
-"""The operators that stay in PyTorch: written down as JSON and safetensors, and run from that.
-
-A file can name only operators of PyTorch's dispatcher and what `names.py` lists. Nothing is evaluated.
-"""
-
-from .encoding import encode
-from .running import Runner, operators
-
-__all__ = ["Runner", "encode", "operators"]

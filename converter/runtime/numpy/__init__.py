@@ -1,0 +1,1 @@
+"""Running a program on NumPy arrays, through pycuda and with no torch."""

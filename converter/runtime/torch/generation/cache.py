@@ -1,0 +1,124 @@
+"""Transformers' cache interface over tensors of a fixed length, for tracing and for running."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, EncoderDecoderCache
+
+from ....core.aliases import Raw
+from ....ir.ops.kv_cache import UPDATE_CACHE
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Slots(CacheLayerMixin):
+    """One layer's keys and values, with room for every token. A sliding window is left to the mask."""
+
+    is_croppable = True
+
+    def __init__(self, keys: torch.Tensor, values: torch.Tensor, length: Raw, is_sliding: bool) -> None:
+        """`length` is a number, or in a trace a tensor."""
+        super().__init__()
+        self.keys, self.values, self.length, self.is_sliding = keys, values, length, is_sliding
+        self.is_initialized = True
+
+    def lazy_initialization(self, *states: torch.Tensor) -> None:
+        pass
+
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *args: Raw, **kwargs: Raw
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        for cache, new in (self.keys, keys), (self.values, values):
+            cache.copy_(UPDATE_CACHE(cache, new.to(cache.dtype), torch.as_tensor(self.length)))
+        self.length = self.length + keys.shape[2]
+        return self.keys.to(keys.dtype), self.values.to(values.dtype)
+
+    def get_mask_sizes(self, query: Raw) -> tuple[int, int]:
+        return self.keys.shape[2], 0
+
+    def get_seq_length(self) -> Raw:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return self.keys.shape[2]
+
+    get_max_cache_shape = get_max_length
+
+    def activate_past_recording(self, **kwargs: Raw) -> None:
+        pass
+
+    def crop(self, tokens: int) -> None:
+        self.length = min(self.length, tokens) if tokens > 0 else self.length + tokens
+
+    def reorder_cache(self, rows: torch.Tensor) -> None:
+        for cache in (self.keys, self.values):
+            used = cache[:, :, : self.length]
+            used.copy_(used.index_select(0, rows.to(cache.device)))
+
+
+class SourceSlots(Slots):
+    """One layer's keys and values for the encoder's output, which all beams of an input have alike."""
+
+    def __init__(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        super().__init__(keys, values, 1, False)
+
+    def get_seq_length(self) -> Raw:
+        return self.keys.shape[2]
+
+    def reorder_cache(self, rows: torch.Tensor) -> None:
+        pass
+
+
+def assemble(tensors: Mapping[str, torch.Tensor], length: Raw, sliding: Sequence[bool]) -> Cache:
+    """The cache that has these tensors, which are named as `flatten` names them."""
+    own = [Slots(tensors[f"keys_{i}"], tensors[f"values_{i}"], length, s) for i, s in enumerate(sliding)]
+    if "source_keys_0" not in tensors:
+        return Cache(layers=own)
+    source = [
+        SourceSlots(tensors[f"source_keys_{i}"], tensors[f"source_values_{i}"]) for i in range(len(own))
+    ]
+    both = EncoderDecoderCache(Cache(layers=own), Cache(layers=[]))
+    both.cross_attention_cache.layers.extend(source)
+    both.is_updated.update(dict.fromkeys(range(len(source)), True))
+    return both
+
+
+def parts(cache: Cache) -> list[Cache]:
+    """The decoder's own cache, and then that for an encoder's output if there is one."""
+    if isinstance(cache, EncoderDecoderCache):
+        return [cache.self_attention_cache, cache.cross_attention_cache]
+    return [cache]
+
+
+def own(cache: Cache) -> Cache:
+    return parts(cache)[0]
+
+
+def own_tensors(cache: Cache) -> Tensors:
+    return _named(own(cache), "")
+
+
+def source_tensors(cache: Cache) -> Tensors:
+    return _named(parts(cache)[1], "source_") if parts(cache)[1:] else {}
+
+
+def flatten(cache: Cache) -> Tensors:
+    return own_tensors(cache) | source_tensors(cache)
+
+
+def _named(cache: Cache, prefix: str) -> Tensors:
+    layers = enumerate(cache.layers)
+    return {f"{prefix}{kind}_{i}": getattr(layer, kind) for i, layer in layers for kind in ("keys", "values")}
+
+
+def empty(encoder_decoder: bool) -> Cache:
+    """Transformers' own growing cache."""
+    return EncoderDecoderCache(DynamicCache(), DynamicCache()) if encoder_decoder else DynamicCache()
+
+
+def keyword(function: Callable[..., Raw]) -> str:
+    """What this release of Transformers calls the cache in a signature."""
+    return "cache" if "cache" in inspect.signature(function).parameters else "past_key_values"

@@ -1,0 +1,1 @@
+"""Chooses the stages, and the tiles of each."""

@@ -1,0 +1,1 @@
+"""Rewrites before planning, which let tiles pass through more of a graph."""
