@@ -86,7 +86,7 @@ class Lowered:
             if node.op != "get_attr"
         }
 
-    def read(self) -> simulator.NetworkBuilder:
+    def read(self) -> simulator.Network:
         return simulator.read(self.builder.network, self.builder.backend.trt, self.builder.memory)
 
     def compare(self, run: Callable[[Observer], object], on_gpu: bool = False) -> Comparison:

@@ -137,7 +137,7 @@ _converted("CONDITION, CONDITIONAL_INPUT, CONDITIONAL_OUTPUT", _branches, _X)
 BY_HAND: dict[str, tuple[Callable[..., TrtObject], Callable[..., Tensor], list[Tensor]]] = {}
 
 
-def define(builder: Builder, kind: str) -> simulator.NetworkBuilder:
+def define(builder: Builder, kind: str) -> simulator.Network:
     add, _, inputs = BY_HAND[kind]
     net = NetworkBuilder(builder, private.FakeTensorMode())
     with net.active():

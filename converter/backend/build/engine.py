@@ -86,7 +86,7 @@ def build_engine(piece: Piece, options: Options, guards: Guards) -> Engine:
 
 def build_network(
     builder: Builder,
-    network: simulator.NetworkBuilder,
+    network: simulator.Network,
     inputs: Sequence[Binding],
     outputs: Sequence[Binding],
     *profiles: Profile,

@@ -137,7 +137,9 @@ class PathExplorer(ShapeOracle):
         self._start = self._position()
 
     def explore(self, run: Callable[[], _T]) -> _T:
-        """Call `run`, which calls the model, once for each arm, and return its result with all arms merged."""
+        """Call `run`, which calls the model, once for each arm, and return its result with all arms
+        merged.
+        """
         with (
             self.answering(),
             self._seeing_modules(),
@@ -253,7 +255,9 @@ class PathExplorer(ShapeOracle):
         return self.counting and values <= MAX_VALUES and self._checked is None
 
     def branch(self, condition: sympy.Basic, example: bool) -> bool:
-        """Answer an `if` whose condition may go either way, and open a fork so that the other answer follows."""
+        """Answer an `if` whose condition may go either way, and open a fork so that the other
+        answer follows.
+        """
         self._resume_stop()
         if self._merging:  # joining itself never branches, so this is about layout
             return example
@@ -336,7 +340,9 @@ class PathExplorer(ShapeOracle):
         return step
 
     def _end(self, why: BaseException) -> NoReturn:
-        """Abandon this run of the model. It starts again if `why` is a `_Restart`, and else `why` is raised."""
+        """Abandon this run of the model. It starts again if `why` is a `_Restart`, and else `why`
+        is raised.
+        """
         self._stop = why
         raise _Restart
 
@@ -440,7 +446,9 @@ class PathExplorer(ShapeOracle):
             self._keep_one(fork, TOO_MANY.format(MAX_PATHS))
 
     def _keep_one(self, fork: _Fork, reason: str) -> NoReturn:
-        """Give up on merging a fork. A branch on a size keeps the example's arm; one on a value is an error."""
+        """Give up on merging a fork. A branch on a size keeps the example's arm; one on a value is
+        an error.
+        """
         if from_data(fork.condition):
             self._end(depends_on_data(fork.place, reason))
         self._hopeless[fork.place, fork.preferred] = reason
@@ -454,7 +462,9 @@ class PathExplorer(ShapeOracle):
         self._end(_Restart())
 
     def _failed(self, error: Exception) -> NoReturn:
-        """Handle an exception from the model. If only one arm raises it, the other arm becomes a requirement."""
+        """Handle an exception from the model. If only one arm raises it, the other arm becomes a
+        requirement.
+        """
         if isinstance(error, TypeError) and "SymBool" in str(error) and not self._plain_flags:
             self._plain_flags = True
             self._patches.enter_context(patches.plain_flags())

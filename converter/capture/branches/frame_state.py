@@ -44,7 +44,9 @@ class FrameState:
             self._add(Heap((*running, *(value for frame in frames for value in frame.f_locals.values()))))
 
     def patched(self, leaves: Mapping[int, Raw]) -> Raw:
-        """Replace these leaves, by index, in every container that holds them, and return the call's result."""
+        """Replace these leaves, by index, in every container that holds them, and return the call's
+        result.
+        """
         ends = [start for _, start in self._entries[1:]] + [len(self.leaves)]
         for (entry, start), end in zip(self._entries, ends):
             if not leaves.keys().isdisjoint(range(start, end)):

@@ -355,7 +355,9 @@ class IfConversion:
 
     @contextlib.contextmanager
     def _as(self, term: Term | None, taken: sympy.Basic = sympy.true) -> Iterator[None]:
-        """Give the nodes that are added in this block the user's line of `term`, or else that of the branch."""
+        """Give the nodes that are added in this block the user's line of `term`, or else that of
+        the branch.
+        """
         mark = self.tape.mark()
         try:
             yield

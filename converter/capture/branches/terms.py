@@ -80,7 +80,9 @@ class Terms:
         self.renamed: dict[sympy.Symbol, sympy.Basic] = {}
 
     def read(self, arm: Arm, nodes: Sequence[fx.Node], results: Sequence[fx.Node]) -> None:
-        """Turn the nodes that an arm made into terms, and note its results, writes and assertions in `arm`."""
+        """Turn the nodes that an arm made into terms, and note its results, writes and assertions
+        in `arm`.
+        """
         nodes = [node for node in nodes if node.op != "get_attr" and not switches_mode(node.target)]
         ends = [*results, *(node for node in nodes if called(node) == "_assert_async")]
         own = {s for node in nodes for s in node.meta.get("unbacked_bindings") or ()}

@@ -251,7 +251,9 @@ class _AddedKeys(Calls):
 
 
 class _Widening:
-    """Replaces the values that calls keep changing by abstract values, which stand for all they could become."""
+    """Replaces the values that calls keep changing by abstract values, which stand for all they
+    could become.
+    """
 
     def __init__(self, proof: Proof) -> None:
         self.reader = Reader()

@@ -161,7 +161,9 @@ class Array(Whole):
 
 
 class Generator(Whole):
-    """A generator of random numbers. Only the model's own are rewound, as other code may draw from the rest."""
+    """A generator of random numbers. Only the model's own are rewound, as other code may draw from
+    the rest.
+    """
 
     def read(self) -> Entries:
         if isinstance(self.target, random.SystemRandom):
@@ -178,7 +180,9 @@ class Generator(Whole):
 
 
 class Memo(Whole):
-    """A `functools.lru_cache`. It cannot be restored, only emptied, which is done if it holds fake tensors."""
+    """A `functools.lru_cache`. It cannot be restored, only emptied, which is done if it holds fake
+    tensors.
+    """
 
     def read(self) -> Entries:
         return {None: self.target.cache_info().misses}

@@ -193,7 +193,9 @@ def _has_dynamic_size(value: object) -> bool:
 
 
 def _past_cache(cached: Raw) -> Callable[..., Raw]:
-    """A function that bypasses its `lru_cache` for dynamic sizes, which have no hash and cannot be looked up."""
+    """A function that bypasses its `lru_cache` for dynamic sizes, which have no hash and cannot be
+    looked up.
+    """
 
     @functools.wraps(cached)
     def function(*args: Raw, **kwargs: Raw) -> Raw:

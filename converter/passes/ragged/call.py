@@ -137,7 +137,9 @@ class PaddedCall:
         return x.broadcast([size for size, _ in axes])
 
     def new_length(self, axis: int, count: Tensor) -> Size:
-        """The capacity for a new ragged axis of the result, whose length the operands' shapes do not bound."""
+        """The capacity for a new ragged axis of the result, whose length the operands' shapes do
+        not bound.
+        """
         lengths, size = self.rewriter.lengths, self.result.shape[axis]
         if not lengths.knows(size):
             lengths.define(size.node.expr, count)

@@ -241,7 +241,9 @@ class Padder:
             self.recorder.like = before
 
     def _branches(self, node: fx.Node) -> list[Padded]:
-        """Rewrite `torch.cond` by computing both arms, as TensorRT's conditional needs one shape from both."""
+        """Rewrite `torch.cond` by computing both arms, as TensorRT's conditional needs one shape
+        from both.
+        """
         predicate, *sides, operands = node.args
         flag = self.read(predicate) if isinstance(predicate, fx.Node) else predicate
         flag = flag.data if isinstance(flag, Padded) else flag

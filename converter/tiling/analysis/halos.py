@@ -40,7 +40,9 @@ class TileCall:
 
 
 class Span:
-    """How an interval of a result depends on an input, along one axis. Here each position needs only itself."""
+    """How an interval of a result depends on an input, along one axis. Here each position needs
+    only itself.
+    """
 
     #: Results gained for each further input.
     ratio = Fraction(1)

@@ -282,7 +282,9 @@ class Estimator:
         return max(fits, default=-1)
 
     def _inseparable(self, place: int) -> bool:
-        """Whether a stage should never start at this step, as parting it from the one before gains nothing."""
+        """Whether a stage should never start at this step, as parting it from the one before gains
+        nothing.
+        """
         schedule = self.schedule
         before, node = schedule.steps[place - 1], schedule.steps[place]
         if (self.born[place:] < place - 1).any():

@@ -132,7 +132,9 @@ def gather(call: PaddedCall) -> Padded:
 
 
 def _with_spare(x: Padded, axis: int) -> Tensor:
-    """A tensor with one spare element along an axis, to which the padding of an index can write harmlessly."""
+    """A tensor with one spare element along an axis, to which the padding of an index can write
+    harmlessly.
+    """
     return torch.cat([x.data, x.data.new_zeros(replaced(x.data.shape, axis, 1))], axis)
 
 
