@@ -27,7 +27,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from converter import Input, simulator, to_trt
-from converter.backend.build.engine import Piece, lower_piece
+from converter.backend.building.engine import Piece, lower_piece
 from converter.backend.support import Support, UnsupportedError
 from converter.capture import capture
 from converter.core.errors import CaptureError, InputError

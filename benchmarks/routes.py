@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from converter import Input, to_trt
-from converter.backend.build.builder import Builder
-from converter.backend.build.engine import with_kernels
+from converter.backend.building.builder import Builder
+from converter.backend.building.engine import with_kernels
 from converter.core import _trt
 from converter.core.options import Options
 from converter.core.ports import Binding

@@ -20,18 +20,26 @@ def input_shape(case):
     return [Input(min=r[0], max=r[1], example=x) if r else x for x, r in zip(case.inputs, ranges)]
 
 
-def assert_matches(m, model, *args, tolerance=1e-4):
-    """The simulated network gives the model's dtypes and shapes, and its values relative to the largest."""
-    with torch.no_grad():
-        expected = tree_leaves(model(*(a.clone() if isinstance(a, torch.Tensor) else a for a in args)))
-    found = tree_leaves(m.simulate(*args))
+def assert_near(found, expected, tolerance=1e-4, **limits):
+    """The same dtypes and shapes, and values within `tolerance` times the largest of each tensor.
+
+    With `rtol` and `atol`, each element is held to its own size. Integers must be exact.
+    """
+    found, expected = tree_leaves(found), tree_leaves(expected)
     assert len(found) == len(expected)
-    for got, want in zip(found, expected):
+    for index, (got, want) in enumerate(zip(found, expected)):
+        allowed = {"rtol": 0, "atol": 0}
         if isinstance(want, torch.Tensor) and want.is_floating_point() and want.numel():
-            largest = float(want.nan_to_num(0, 0, 0).abs().max())
-            torch.testing.assert_close(got, want, rtol=0, atol=tolerance * largest, equal_nan=True)
-        else:
-            torch.testing.assert_close(got, want, rtol=0, atol=0)
+            largest = float(want.detach().nan_to_num(0, 0, 0).abs().max())
+            allowed = limits or {"rtol": 0, "atol": tolerance * largest}
+        torch.testing.assert_close(got, want, equal_nan=True, msg=f"result {index}: {{}}".format, **allowed)
+
+
+def assert_matches(m, model, *args, **limits):
+    """A converted model in the simulator, or any other function, is near `model` on these arguments."""
+    with torch.no_grad():
+        expected = model(*(a.clone() if isinstance(a, torch.Tensor) else a for a in args))
+        assert_near(getattr(m, "simulate", m)(*args), expected, **limits)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from torch import nn
 import converter
 from tests.api.test_pipelines import TEXT, small_stable_diffusion
 from tests.cases import detectors
+from tests.support import assert_near
 from tests.test_docs import BLOCK, RECIPES
 
 SMALL_AND_PRETRAINED = pytest.mark.parametrize(
@@ -49,25 +50,20 @@ def _tokenizer():
     return tokenizer
 
 
-def _close(got, want):
-    want = want.detach()
-    torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0.01 * float(want.abs().max()))
-
-
 @SMALL_AND_PRETRAINED
 def test_a_classifier(pretrained, run, downloads):
     if not pretrained:
         layers = nn.Conv2d(3, 4, 8, 8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 5)
         downloads("timm.create_model", nn.Sequential(*layers))
     names = run("A classifier")
-    _close(names["scores"], names["model"](names["x"]))
+    assert_near(names["scores"].cpu(), names["model"](names["x"]), 0.01)
 
 
 @pytest.mark.slow
 def test_a_detector(run, downloads):
     downloads("torchvision.models.detection.fasterrcnn_resnet50_fpn", detectors.tiny("faster_rcnn"))
     names = run("A detector")
-    _close(names["found"]["scores"], names["model"]([names["image"]])[0]["scores"])
+    assert_near(names["found"]["scores"].cpu(), names["model"]([names["image"]])[0]["scores"], 0.01)
     assert len(names["found"]["boxes"]) > 0 and len(names["m"].engines) == 1
 
 
@@ -83,7 +79,7 @@ def test_an_embedding_model_in_triton(pretrained, run, downloads, tmp_path):
     text = {key: names["text"][key] for key in names["inputs"]}
     with converter.runtime.load("embedder") as model:
         got = model.run({key: x.numpy() for key, x in text.items()})["embedding"]
-    _close(torch.from_numpy(got), names["Embedder"]().eval()(**text)["embedding"])
+    assert_near(torch.from_numpy(got).cpu(), names["Embedder"]().eval()(**text)["embedding"], 0.01)
 
 
 @SMALL_AND_PRETRAINED
@@ -112,4 +108,4 @@ def test_a_diffusion_pipeline(run, downloads, device):
 def test_a_huge_image_on_a_small_gpu(run):
     names = run("A huge image on a small GPU")
     assert names["m"].report.gpu_bytes <= 32 * 2**20 < names["m"].report.gpu.host
-    _close(names["larger"], names["model"](names["x"]))
+    assert_near(names["larger"].cpu(), names["model"](names["x"]), 0.01)

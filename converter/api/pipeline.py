@@ -16,8 +16,8 @@ from .. import verification
 from ..backend.budget.activations import build_within_budget, warn_if_costly
 from ..backend.budget.total import OnHost, build_within_gpu_budget
 from ..backend.budget.weight_streaming import share_weight_budget
-from ..backend.build.builder import choose_backend, choose_targets
-from ..backend.build.engine import Built, Piece, bindings, build_engine, lower_piece
+from ..backend.building.builder import choose_backend, choose_targets
+from ..backend.building.engine import Built, Piece, bindings, build_engine, lower_piece
 from ..backend.lowering.patterns.optional import optional_forms
 from ..backend.partition.build_steps import build_steps, left_in_pytorch
 from ..backend.partition.partitioner import partition

@@ -19,7 +19,7 @@ import torch
 from torch import fx
 
 from .. import simulator
-from ..backend.build.builder import Builder
+from ..backend.building.builder import Builder
 from ..backend.lowering import NetworkBuilder, Tensor, lower
 from ..capture import Capture
 from ..core.errors import ConversionWarning

@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="to_trt")`."""
 
+import functools
 import gc
 
 import pytest
@@ -11,6 +12,7 @@ from converter.api import pipeline
 from converter.api.compile.weights import checksum
 from converter.core.errors import DeviceError, InputError
 from tests.cases.opaque import Bend
+from tests.support import assert_matches
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +34,7 @@ def compiled(model, dynamic=None, **options):
     return torch.compile(model, backend="to_trt", dynamic=dynamic, options=options or None)
 
 
-def same(fast, model, *args):
-    with torch.no_grad():
-        torch.testing.assert_close(fast(*args), model(*args), atol=1e-4, rtol=1e-4)
+same = functools.partial(assert_matches, atol=1e-4, rtol=1e-4)
 
 
 class Gated(nn.Module):

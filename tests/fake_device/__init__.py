@@ -24,7 +24,7 @@ from unittest import mock
 
 from converter import simulator
 from converter.api import benchmarking
-from converter.backend.build.builder import Builder
+from converter.backend.building.builder import Builder
 from converter.core import _trt, gpu
 from converter.core.program import Engine
 from converter.runtime.engine.kernel_cache import VARIABLE

@@ -17,7 +17,7 @@ from converter import (
     to_trt,
     verify,
 )
-from converter.backend.build.builder import Builder
+from converter.backend.building.builder import Builder
 from converter.backend.lowering import registry
 from converter.serving import export_triton
 from tests.support import assert_matches

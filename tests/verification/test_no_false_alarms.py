@@ -14,7 +14,7 @@ from converter import (
     to_trt,
     verify,
 )
-from converter.backend.build.builder import Builder
+from converter.backend.building.builder import Builder
 from converter.backend.lowering import registry
 from converter.core.errors import BuildError
 from converter.verification import outputs, reference

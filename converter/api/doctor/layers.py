@@ -15,8 +15,8 @@ from torch import Tensor, nn, randn
 from torch.nn import functional as F
 
 from ... import simulator
-from ...backend.build.builder import Builder
-from ...backend.build.engine import build_network
+from ...backend.building.builder import Builder
+from ...backend.building.engine import build_network
 from ...backend.lowering import NetworkBuilder
 from ...backend.lowering import Tensor as Wire
 from ...core.aliases import Raw, TrtObject

@@ -7,8 +7,8 @@ import os
 import time
 
 from ... import verification
-from ...backend.build.builder import choose_backend, choose_targets
-from ...backend.build.engine import build_network
+from ...backend.building.builder import choose_backend, choose_targets
+from ...backend.building.engine import build_network
 from ...backend.support import Support, UnsupportedError
 from ...capture import Inputs
 from ...core import progress

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 
 from ... import simulator
-from ...backend.build.builder import Builder
+from ...backend.building.builder import Builder
 from ...backend.support import Support
 from ...core.aliases import TrtObject
 from ...core.errors import BuildError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from ...backend.build.builder import Builder
+from ...backend.building.builder import Builder
 from ...backend.lowering import NetworkBuilder
 from ...backend.lowering.ops.random import drawn
 from ...core.aliases import TrtObject

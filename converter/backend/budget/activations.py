@@ -18,7 +18,7 @@ from ...ir.traits import total_flops
 from ...tiling.analysis import sizes_in_bytes
 from ...tiling.analysis.dependencies import SUMMED, reduced
 from ...tiling.schedule import Schedule, Stage
-from ..build.engine import Built, Piece
+from ..building.engine import Built, Piece
 from .search import Attempt, Search, layer_name
 
 #: Extra FLOPs beyond this fraction of the model's get a warning.

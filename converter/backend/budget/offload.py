@@ -19,7 +19,7 @@ from ...runtime.offload.tiles import raw_dtype, shape_at
 from ...tiling.codegen.offload import SweepPlanner, cheaper_than_copying, tile_graph
 from ...tiling.codegen.tile_body import tile_lengths
 from ...tiling.schedule import Schedule, Stage
-from ..build.engine import Piece, build_engine
+from ..building.engine import Piece, build_engine
 from .weight_streaming import streaming_scratch
 
 #: The first plan stays this far under the limit, and each further one this far under the last.

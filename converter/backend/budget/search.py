@@ -24,7 +24,7 @@ from ...tiling.codegen.apply import split
 from ...tiling.planning.bottleneck import obstacle
 from ...tiling.planning.planner import Planner, Tiling
 from ...tiling.schedule import Schedule, Stage
-from ..build.engine import Piece, build_engine
+from ..building.engine import Piece, build_engine
 
 _T = TypeVar("_T")
 

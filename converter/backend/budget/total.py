@@ -17,7 +17,7 @@ from ...tiling.codegen.offload import smaller_inputs
 from ...tiling.planning.cost_model import MAX_SCRATCH
 from ...tiling.planning.planner import Planner
 from ...tiling.schedule import Schedule
-from ..build.engine import Built, Piece
+from ..building.engine import Built, Piece
 from .activations import COSTLY, BudgetError, built_from, describe, ends, in_the_way, rounded_up
 from .offload import Sweeps, Swept
 from .search import Search

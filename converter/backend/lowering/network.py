@@ -23,7 +23,7 @@ from .streams import Streams
 from .tensor import ACTIVE, BYTES, MaskRows, Tensor, Value, held
 
 if TYPE_CHECKING:
-    from ..build.builder import Builder
+    from ..building.builder import Builder
 
 #: Layers that only move elements. TensorRT does not take 8-bit integers in all of them.
 _MOVES = ("shuffle", "slice", "concatenation", "gather", "scatter", "select")

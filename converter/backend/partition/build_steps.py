@@ -12,7 +12,7 @@ from ...core.report import Fallback
 from ...core.text import plural
 from ...runtime.torch import fallback
 from ..budget.activations import build_within_budget
-from ..build.engine import Built, Piece, build_engine
+from ..building.engine import Built, Piece, build_engine
 from ..lowering import Failure
 from ..support import Support
 from .partitioner import Partition

@@ -18,7 +18,7 @@ from ...ir.graph import copy_module, val
 from ...ir.guards import Guards
 from ...ir.traits import Cost, only_copies, traits
 from ...passes.named import named_nodes
-from ..build.engine import Piece, lower_piece
+from ..building.engine import Piece, lower_piece
 from ..lowering import Failure
 from .boundary_sizes import Axes, symbols, tensors
 from .split_module import Cutter, Segment, Subgraph

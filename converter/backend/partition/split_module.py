@@ -10,7 +10,7 @@ from torch import fx
 
 from ...core.text import unique
 from ...ir.graph import SYMBOLIC, origin, val
-from ..build.engine import Piece
+from ..building.engine import Piece
 from .boundary_sizes import Axes, axis_of, symbols, tensors
 
 aten = torch.ops.aten

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Collection, Mapping
 
 from ...core.errors import InputError
-from ...core.method import Method
 from ...core.ports import Binding
+from ...core.program import Method
 from ...core.sizes import evaluate
 
 _REMEMBERED = 1024

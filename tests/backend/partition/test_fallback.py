@@ -28,7 +28,7 @@ from converter import (
 from converter.cli import main
 from converter.core.errors import ConversionError, DeviceError, FormatError, InputError
 from converter.core.program import TorchPiece
-from converter.runtime.torch.fallback import Runner
+from converter.runtime.torch.fallback import PieceInterpreter
 from tests.cases.case import Fn
 from tests.cases.opaque import Bend, ThreeUnsupported, warp
 from tests.support import assert_matches
@@ -419,7 +419,9 @@ def test_an_operator_that_belies_its_fake_never_reaches_an_engine():
 def test_pieces_follow_the_device():
     m, _ = split(Layers(lambda x, a, b: a(x + torch.rand(4))), (3, 4), ["a", "aten.add"], verify=False)
     (piece,) = m._loaded.method.steps
-    (result,) = Runner(piece)({"x": torch.empty(3, 4, device="meta")}, torch.device("meta")).values()
+    (result,) = PieceInterpreter(piece)(
+        {"x": torch.empty(3, 4, device="meta")}, torch.device("meta")
+    ).values()
     assert result.is_meta
 
 

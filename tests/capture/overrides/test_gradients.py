@@ -9,13 +9,14 @@ from torch.autograd import grad
 from converter import ConversionError, Input, to_trt
 from tests.backend.lowering.ops.networks import randn, randomized
 from tests.cases.case import Fn, Net
+from tests.support import assert_near
 
 
 def agrees(model, *shapes):
     model = model.eval()
     m = to_trt(model, Input(min=shapes[0], max=shapes[-1]))
     for x in (randn(*shape) for shape in shapes):
-        torch.testing.assert_close(m.simulate(x), model(x.clone()), rtol=1e-4, atol=1e-5)
+        assert_near(m.simulate(x), model(x.clone()), rtol=1e-4, atol=1e-5)
 
 
 def test_second_derivatives_of_a_model_that_takes_autograd_for_granted():

@@ -3,10 +3,10 @@
 import math
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from converter import to_trt
 from tests.cases.case import Fn
+from tests.support import assert_matches
 
 _SIZES = [0.0, 1e-20, 1e-5, 0.1, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 7.3, 30.0, 1e4, 1e20, math.inf]
 FLOATS = torch.tensor([*_SIZES, *(-size for size in _SIZES), math.nan])
@@ -30,13 +30,7 @@ def agrees(function, *args, rtol=1e-5, atol=1e-30, shapes=None, more=(), **optio
     """Build `function`, and compare every element of its results, on `args` and on each of `more`."""
     m = to_trt(Fn(function).eval(), shapes or list(args), verify=False, **options)
     for inputs in (args, *more):
-        found, expected = tree_leaves(m.simulate(*inputs)), tree_leaves(function(*inputs))
-        assert len(found) == len(expected)
-        for index, (got, want) in enumerate(zip(found, expected)):
-            limits = {"rtol": rtol, "atol": atol} if want.is_floating_point() else {"rtol": 0, "atol": 0}
-            torch.testing.assert_close(
-                got, want, equal_nan=True, msg=f"result {index}: {{}}".format, **limits
-            )
+        assert_matches(m, function, *inputs, rtol=rtol, atol=atol)
     return m
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from converter import simulator
-from converter.backend.build import builder
-from converter.backend.build.engine import with_kernels
+from converter.backend.building import builder
+from converter.backend.building.engine import with_kernels
 from converter.core import _trt
 from converter.core.errors import BuildError, DeviceError
 from converter.core.options import Options

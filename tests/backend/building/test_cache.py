@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from converter import Input, VerificationError, to_trt
-from converter.backend.build import cached
-from converter.backend.build.builder import Builder
+from converter.backend.building import cached
+from converter.backend.building.builder import Builder
 from converter.backend.lowering.registry import RULES
 from converter.core import _trt
 from converter.core.errors import ConversionWarning, InputError
@@ -170,7 +170,7 @@ def test_another_process_finds_the_same_key(builds, tmp_path, monkeypatch):
     # Rules that other tests have registered here would be part of the key.
     monkeypatch.setattr(cached, "RULES", {})
     cached._own_source.cache_clear()
-    code = "import sys; from tests.backend.build.test_cache import *\n"
+    code = "import sys; from tests.backend.building.test_cache import *\n"
     code += "to_trt(small(), SHAPE, cache=sys.argv[1], verify=False)"
     subprocess.run([sys.executable, "-c", code, tmp_path], cwd=Path(__file__).parents[3], check=True)
     assert not builds(small())

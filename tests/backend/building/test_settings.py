@@ -7,7 +7,7 @@ from torch import nn
 import converter
 from converter import DeviceError, InputError, to_trt
 from converter.api.options import parse_options
-from converter.backend.build.builder import Builder
+from converter.backend.building.builder import Builder
 from converter.cli import main
 from converter.core import gpu
 from converter.runtime.serialization import store
