@@ -65,8 +65,8 @@ def test_control_flow_that_depends_on_data(device, built):
         same(fast, model, torch.rand(3, 4, device=device) * sign)
     assert len(built) == 3
     # The weights are in the engines, not among their inputs.
-    assert all(len(program.inputs) == 1 for program in built)
-    assert all(program.report["verification"]["ran_on"] == "engine" for program in built)
+    assert all(len(program.main.inputs) == 1 for program in built)
+    assert all(program.metadata.report["verification"]["ran_on"] == "engine" for program in built)
 
 
 def test_no_gpu_is_an_error_unless_the_simulator_is_asked_for(no_gpu):
@@ -232,7 +232,7 @@ def test_unsupported_operators_need_fallback(device):
 def test_options_reach_the_conversion_or_are_refused(device, built):
     model, x = Small().eval().to(device), torch.randn(3, 4, device=device)
     compiled(model, precision="fp16")(x)
-    assert built[0].report["precision"] == "fp16"
+    assert built[0].metadata.report["precision"] == "fp16"
     with pytest.raises(InputError, match="Unknown option 'precison'"):
         compiled(model, precison="fp16")(x)
     with pytest.raises(InputError, match="mode="):

@@ -81,4 +81,5 @@ def test_a_pair_works_or_is_refused_with_its_reason(pair, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("function", [converter.check, converter.compare])
 def test_the_other_functions_take_profiles(function):
-    assert function(Classifier().eval(), **OPTIONS["profiles"]).to_dict()
+    result = function(Classifier().eval(), **OPTIONS["profiles"])
+    assert result.ok if function is converter.check else result.rows

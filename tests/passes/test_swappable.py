@@ -159,7 +159,7 @@ def test_a_damaged_description_is_refused(converted, tmp_path):
         if binding["name"] == "3.bias"
     )["shape"] = [30]
     (tmp_path / "model.json").write_text(json.dumps(document))
-    with pytest.raises(FormatError, match="does not fit the saved weights"):
+    with pytest.raises(FormatError, match="does not fit the method's swappable weights"):
         converter.load(tmp_path)
 
 

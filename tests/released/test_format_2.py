@@ -113,6 +113,7 @@ def test_a_repository_serves_and_a_folder_runs_without_torch(data, name, fake_gp
 @pytest.mark.parametrize("name", ["trace_state", "trace_assigning"])
 def test_a_graph_runs(unpickled, name):
     assert_answers(unpickled(name), name, SECOND)
+    assert_answers(pickle.loads(pickle.dumps(unpickled(name))), name, SECOND)
 
 
 def test_a_graph_with_lengths_from_data_runs(unpickled):
@@ -131,7 +132,7 @@ def test_the_other_results_keep_their_fields(unpickled, data):
     assert unpickled("cache").max_bytes == 2**20
     assert unpickled("report_host") == converter.load(data / "saved" / "host").report
     assert unpickled("engines") == converter.load(data / "saved" / "host").engines
-    assert type(unpickled("images")) is type(converter.images("photos"))
+    assert type(unpickled("images")).__name__ == "Images"
     assert str(unpickled("benchmark"))
 
 

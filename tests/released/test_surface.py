@@ -11,9 +11,12 @@ RELEASED = json.loads((DATA / "surface.json").read_text())
 
 def breaks(old, new):
     found = [f"{name} is gone" for name in old if name not in new]
-    found += [
-        f"{name} was {old[name]}, and is {new[name]}" for name in old if new.get(name, old[name]) != old[name]
-    ]
+    for name, facts in old.items():
+        now = new.get(name, facts)
+        if facts.get("required") and not now["required"]:  # it may become optional
+            now = now | {"required": True, "default": None}
+            facts = facts | {"default": None}
+        found += [f"{name} was {facts}, and is {now}"] if now != facts else []
     for name, facts in new.items():
         owner = name.rpartition("(" if facts["is"] == "argument" else " ")[0]
         if name not in old and owner in old and facts.get("required"):

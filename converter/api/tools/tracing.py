@@ -23,6 +23,7 @@ from ...core.text import unique
 from ...ir.calling import structure
 from ...ir.calling.argument_writes import Containers
 from ...ir.calling.structure import Tree
+from ...ir.compat import private
 from ...ir.graph import copy_module, recorded
 from ...runtime.common.input_checks import check_shapes
 
@@ -150,9 +151,35 @@ def build_result(tree: str, tensors: Mapping[str, torch.Tensor]) -> Raw:
 @fx.node.has_side_effect
 def check_inputs(expected: str, *tensors: torch.Tensor) -> None:
     """Sizes are built into a traced graph, so at other shapes it could be silently wrong."""
-    if recorded(check_inputs, expected, *tensors) is None:
+    if (call := recorded(check_inputs, expected, *tensors)) is None:
         method = _expectations(expected)
         check_shapes(method, {b.name: tuple(t.shape) for b, t in zip(method.inputs, tensors)})
+        return
+    for state in (tensor for tensor in tensors if type(tensor) is torch.Tensor):
+        vars(state)["proxy"] = fx.Proxy(call.tracer.create_arg(state), call.tracer)
+        state.__class__ = _StateInRetrace
+
+
+class _StateInRetrace(torch.Tensor):
+    """A buffer of state, while unpickling traces its graph again.
+
+    FX gives that trace the real buffer, so `0.5 * state` would be computed once and stored as a constant.
+    This puts a proxy in its place. On its first use after the trace, it is a plain tensor again.
+    """
+
+    @classmethod
+    def __torch_function__(cls, function: Raw, types: Raw, args: Raw = (), kwargs: Raw = None) -> Raw:
+        def operand(state: torch.Tensor) -> Raw:
+            if (proxy := vars(state).get("proxy")) is not None and not proxy.tracer.graph.find_nodes(
+                op="output"
+            ):
+                return proxy
+            state.__class__ = torch.Tensor
+            vars(state).pop("proxy", None)
+            return state
+
+        args, kwargs = private.tree_map_only(cls, operand, (args, kwargs or {}))
+        return function(*args, **kwargs)
 
 
 @fx.node.has_side_effect

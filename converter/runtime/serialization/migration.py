@@ -52,7 +52,7 @@ def from_flat(flat: OldProgram, parts: Mapping[str, OldProgram], document: Field
     outputs = {binding.name for binding in flat.outputs}
     for key, names in (("writes", flat.writes.values()), ("lengths", (*flat.lengths, *flat.further_lengths))):
         for name in set(names) - outputs:
-            raise document.damaged(f"{key} names {name!r}, which is not an output")
+            raise Field(None, key, document.origin).damaged(f"names {name!r}, which is not an output")
     methods = {"decoder" if flat.generation else "forward": flat, **parts}
     attributes = {name: tree for name, tree in flat.attributes.items() if name != _BOUND}
     swappable = {name for each in methods.values() for name in each.swappable}

@@ -18,6 +18,9 @@ from .opening import new_module
 class _Remains:
     """Keeps the arguments and attributes that a pickle gives it."""
 
+    #: Format 1 also holds these methods of an executor.
+    run = simulate = None
+
     def __init__(self, *args: Raw, **options: Raw) -> None:
         self.args = args
 

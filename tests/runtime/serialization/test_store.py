@@ -205,7 +205,7 @@ def edit(folder, path, value):
         (["steps", 1, "inputs", 0], "y", "not an input or the output of an earlier step"),
         (["inputs", 0, "shape", 0], "m", "not a dynamic axis"),
         (["inputs", 0, "dtype"], "load", "not a dtype"),
-        (["outputs", 0, "name"], "z", "not written by any step"),
+        (["outputs", 0, "name"], "z", "writes names 'y', which is not an output"),
         (["axes", "n", "min"], 9, "min <= opt <= max"),
         (["guards", 0, "condition"], "print(n)", "not a condition"),
         (["guards", 0, "condition"], "m > 1", "not a condition"),

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from converter import to_trt
 from converter.core.errors import DeviceError, FormatError, InputError
 from converter.runtime.torch import cuda_torch
 from converter.runtime.torch.cuda_torch import TorchEngine, device_of
@@ -105,10 +106,10 @@ def test_nothing_is_loaded_before_a_call_or_after_close_or_collection(fake_gpu):
 
 
 def test_a_copy_has_its_own_contexts(fake_gpu):
-    engine, x = doubler(), torch.ones(2, 4)
-    engine({"x": x}, x.device)
-    twin = copy.copy(engine)
-    assert twin({"x": x}, x.device)["twice"].sum() == 16
+    m, x = to_trt(torch.nn.ReLU().eval(), (2, 4), verify=False), torch.ones(2, 4)
+    m(x)
+    twin = copy.deepcopy(m)
+    assert twin(x).sum() == 8
     assert len(fake_gpu.contexts) == 2
 
 
