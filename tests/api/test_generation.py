@@ -232,3 +232,26 @@ def test_pretrained_models_give_pytorchs_greedy_tokens(name, fake_gpu):
     assert m.simulated().generate(**prompts, max_new_tokens=10).tolist() == want
     assert m.generate(**prompts, max_new_tokens=10).tolist() == want
     m.close()
+
+
+def test_the_callers_own_cache_is_filled():
+    model, m = converted("Llama")
+    logits = []
+    for each in m.simulated(), model:
+        cache = transformers.DynamicCache()
+        each(IDS[:1, :3], past_key_values=cache)
+        logits.append(each(IDS[:1, 3:], past_key_values=cache).logits)
+        assert cache.get_seq_length() == 5
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+def test_weights_are_swapped_in_the_encoder_and_the_decoder_alike(tmp_path):
+    model = tiny("T5")
+    with pytest.warns(converter.ConversionWarning, match="does not read"):
+        to_trt(model, Generation(2, 16), swappable=["*.k"]).save(tmp_path, simulation=True)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.mul_(-2 if name.endswith(".k.weight") else 1)
+    m = converter.load(tmp_path)
+    m.load_weights(model.state_dict())
+    same(m.simulated(), model)

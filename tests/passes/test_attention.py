@@ -224,3 +224,16 @@ def test_blocks_may_read_the_result_of_control_flow(before, fn):
 def test_long_attention_may_be_empty(fn, least):
     m = converts(fn, randn(1, 2, 5, 16), shapes=Input(min=least, opt=(1, 2, 5, 16), max=(2, 2, 8192, 16)))
     assert m.simulate(randn(*least)).shape == least
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_one_head_over_all_the_pixels_of_an_image_stores_no_scores(masked):
+    def fn(m, x):
+        tokens = m.norm(m.stem(x)).flatten(2).transpose(1, 2)
+        q, k, v = (layer(tokens)[:, None] for layer in (m.q, m.k, m.v))
+        return m.out(attend(q, k, v, x[:, :1].flatten(2)[:, None] > -1 if masked else None)[:, 0]) + tokens
+
+    layers = {name: torch.nn.Linear(64, 64) for name in ("q", "k", "v", "out")}
+    model = Net(fn, stem=torch.nn.Conv2d(4, 64, 1), norm=torch.nn.GroupNorm(8, 64), **layers).eval()
+    m = to_trt(model, (1, 4, 64, 64), precision="fp16", target="sm86")
+    assert m.report.activation_bytes < 2 * 4096**2 / 2  # half of what the scores would take

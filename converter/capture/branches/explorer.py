@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -265,7 +266,7 @@ class PathExplorer(ShapeOracle):
         if self.replaying:
             self._end(_unrepeatable(place))
         if from_data(condition):
-            if place.code.startswith("while"):
+            if re.match(r"while\b", place.code):
                 self._end(depends_on_data(place))
             example = place.code.startswith("assert") or "_check" in place.code or "_assert" in place.code
         preferred = condition if example else sympy.Not(condition)

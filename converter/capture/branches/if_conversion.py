@@ -24,6 +24,7 @@ from ...ir import meta
 from ...ir.compat import private
 from ...ir.graph import Operator, bind_schema, origin
 from ...ir.meta import Origin
+from ...ir.symbolic.arithmetic import operation_of
 from ...ir.symbolic.integer_forms import choice, in_integers
 from ...ir.symbolic.range_solver import Region
 from ...ir.symbolic.shape_env import expression_of, from_data
@@ -166,7 +167,14 @@ class IfConversion:
         for symbol in sorted(expression.free_symbols & self.terms.sources.keys(), key=_age):
             if symbol not in self._symbols:
                 yield self._plain(self.terms.sources[symbol])
-        return expression.xreplace(self._symbols)
+        return expression.xreplace(self._symbols).replace(self._divides_by_zero, _by_at_least_one)
+
+    def _divides_by_zero(self, part: sympy.Basic) -> bool:
+        """Whether a division of sizes has a divisor that can be 0, as in `100 // n if n > 0 else 1`."""
+        if operation_of(part).name not in ("floordiv", "mod") or from_data(divisor := part.args[1]):
+            return False
+        region = self.tracing.region()
+        return not divisor.is_number and region.refutes(divisor > 0) and bool(region.decide(divisor >= 0))
 
     def _joined(self, a: Term, b: Term) -> Steps[Raw]:
         if a is b:
@@ -435,6 +443,10 @@ class IfConversion:
 
 
 _KEPT = ("nn_module_stack", meta.CAST_BACK.name, meta.WIDENED.name, meta.RECORDED.name)
+
+
+def _by_at_least_one(division: sympy.Basic) -> sympy.Basic:
+    return division.func(division.args[0], private.Max(division.args[1], 1))
 
 
 def _says_when_it_fails(term: Term) -> bool:

@@ -138,6 +138,14 @@ def _new_tensor(x: torch.Tensor, data: Any, *, dtype: Any = None, **rest: Any) -
     return _tensor(data, dtype or x.dtype)
 
 
+@_instead_of(torch.unbind, torch.Tensor.unbind)
+def _unbind(input: torch.Tensor, dim: int = 0) -> Any:
+    """Along a dynamic axis, PyTorch's parts would keep that axis, with a size that it cannot see to be 1."""
+    if not isinstance(dim, int) or not input.ndim or not isinstance(input.shape[dim], torch.SymInt):
+        return NotImplemented
+    return tuple(input.select(dim, index) for index in range(input.shape[dim]))
+
+
 @_instead_of(*private.present("shape_as_tensor"))
 def _shape_as_tensor(input: torch.Tensor) -> torch.Tensor:
     return torch.tensor(list(input.shape), dtype=torch.int64)

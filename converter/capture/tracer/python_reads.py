@@ -15,8 +15,8 @@ from ...core.aliases import Raw
 from ...core.errors import CaptureError
 from ...ir.analysis.layout_dependence import contiguity
 from ...ir.compat import private
-from ...ir.graph import Symbolic
-from ...ir.symbolic.shape_env import from_data
+from ...ir.graph import SYMBOLIC, Symbolic
+from ...ir.symbolic.shape_env import expression_of, from_data
 from ..branches.explorer import PathExplorer
 from ..make_fx.source_location import is_the_users, line_of, only_makes_contiguous, only_shows_text
 from .shape_tensors import ShapeTensors
@@ -124,6 +124,21 @@ class Reads:
         if func is not _T.is_contiguous or options or from_data(condition := contiguity(x)):
             return NotImplemented
         return bool(self.paths.answer(condition, False) if condition.free_symbols else condition)
+
+    def compare(self, name: str, a: torch.SymFloat, b: object) -> Raw:
+        """The model's comparison of a float from a tensor, made as one of tensors.
+
+        Such a float may be NaN, of which sympy knows nothing: it takes `not a <= b` to be `a > b`.
+        """
+        asked_by_model = self.paths.place is None and is_the_users(sys._getframe(2).f_code.co_filename)
+        if not (asked_by_model and from_data(a.node.expr) and isinstance(b, (int, float, *SYMBOLIC))):
+            return NotImplemented
+        # Until the model is known to branch on values, only `v != v` needs this, which sympy would call
+        # false.
+        if not self.paths.values and expression_of(b) != a.node.expr:
+            return NotImplemented
+        left, right = (torch.scalar_tensor(number, dtype=torch.float32) for number in (a, b))
+        return _truth(getattr(torch, name)(left, right))
 
     def text_of(self, plain: Callable[[Symbolic], str], number: Symbolic) -> str:
         """A size as text. Unless that is only for a message, it is a number that Python needs."""

@@ -85,6 +85,7 @@ class Wrapper(nn.Module):
                 undoing(self.model, self.found.effects, dynamic=bool(inputs.axes)),
                 patches.noting_refusals(mode.refusals),
                 patches.seeing_text(mode.reads.text_of) if paths.dynamic else contextlib.nullcontext(),
+                patches.comparing_floats(mode.reads.compare),
                 mode.device.installed(),
                 mode,
             ):

@@ -38,6 +38,15 @@ _SEEN: dict[str, type] = {}
 #: A saved file may have these imported. Any other class is used only if its module is already loaded.
 _IMPORTABLE = ("collections", "torch", "torchvision", "transformers", "diffusers")
 _MAX_DEPTH = 32
+#: For each kind of tree, the keys that it must have and their types.
+_KEYS: dict[str, dict[str, type]] = {
+    **{kind: {"name": str} for kind in ("tensor", "torch", "enum")},
+    **{kind: {"items": list} for kind in ("tuple", "namedtuple", "list", "dict", "record", "object")},
+    "value": {"value": object},
+    "type": {"class": str},
+    "device": {},
+    "generator": {},
+}
 
 
 def describe(value: Any, name_leaf: Callable[[Any, Path], str | None], path: Path = ()) -> Tree:
@@ -194,8 +203,18 @@ def leaves(tree: Tree) -> Iterator[str]:
         yield from leaves(item)
 
 
-def has_generator(tree: Tree) -> bool:
-    return tree["kind"] == "generator" or any(has_generator(item) for _, item in tree.get("items", ()))
+def is_tree(tree: object) -> bool:
+    """Whether JSON data is something that `describe` could have given."""
+    if not isinstance(tree, dict) or not isinstance(kind := tree.get("kind"), str) or kind not in _KEYS:
+        return False
+    if not all(key in tree and isinstance(tree[key], wanted) for key, wanted in _KEYS[kind].items()):
+        return False
+    if not isinstance(tree.get("class", ""), str) or (kind == "torch" and not hasattr(torch, tree["name"])):
+        return False
+    return all(
+        isinstance(item, list) and len(item) == 2 and isinstance(item[0], (str, int)) and is_tree(item[1])
+        for item in (tree["items"] if "items" in _KEYS[kind] else ())
+    )
 
 
 def _path_text(path: Path) -> str:
@@ -219,7 +238,11 @@ def _find_class(name: str) -> Any:
                 return None
         for part in qualified.split("."):
             found = getattr(found, part, None)
-        if not isinstance(found, type):
-            return None
-        _SEEN[name] = found
+        return found if isinstance(found, type) and _is_plain_data(found) else None
     return _SEEN[name]
+
+
+def _is_plain_data(cls: type) -> bool:
+    """Whether it is harmless to make one from a file's contents. `shelve`'s mappings would open files."""
+    mapping = issubclass(cls, Mapping) and not dataclasses.is_dataclass(cls)
+    return not hasattr(cls, "__del__") and (not mapping or issubclass(cls, (dict, collections.UserDict)))

@@ -211,6 +211,20 @@ def seeing_text(text_of: Callable[[Callable[[Any], str], Any], str]) -> Iterator
         yield
 
 
+@contextlib.contextmanager
+def comparing_floats(compare: Callable[[str, torch.SymFloat, object], object]) -> Iterator[None]:
+    """Within a trace. `compare` takes a name such as "le" and the operands, and may give `NotImplemented`."""
+
+    def method(name: str) -> Callable[[torch.SymFloat, object], object]:
+        plain = _original(torch.SymFloat, f"__{name}__")
+        return lambda a, b: plain(a, b) if (found := compare(name, a, b)) is NotImplemented else found
+
+    with contextlib.ExitStack() as stack:
+        for name in "lt", "le", "gt", "ge", "eq", "ne":
+            stack.enter_context(_replaced(torch.SymFloat, f"__{name}__", method(name)))
+        yield
+
+
 def sizes_from_zero() -> contextlib.AbstractContextManager[None]:
     """For one trace. PyTorch's symbols for sizes are positive, so it would take `n == 0` to be false."""
     make = _original(*private.place_of("make_symbol"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import fx
@@ -23,9 +23,10 @@ from ...ir.graph import (
     statically_known,
     val,
 )
+from ...ir.signature import Signature
 from ...ir.traits import Family, attention_mask, contraction, in_family, is_matrix
 from ..evaluate import needs_own_dtype
-from .kinds import STATISTICS, by_kind
+from .kinds import STATISTICS, by_kind, updates_of_state
 from .ops import DEQUANTIZE, FAKE_QUANTIZE
 from .ranges import HEADROOM, Ranges, peak
 
@@ -39,7 +40,14 @@ Pins = Callable[[str], torch.dtype | None]
 _FP16 = torch.finfo(torch.float16)
 
 
-def assign(graph: fx.Graph, dtype: torch.dtype | None, pins: Pins, ranges: Ranges, half_model: bool) -> None:
+def assign(
+    graph: fx.Graph,
+    dtype: torch.dtype | None,
+    pins: Pins,
+    ranges: Ranges,
+    half_model: bool,
+    signature: Signature,
+) -> None:
     """Compute in `dtype` wherever that is safe. With None, only pinned nodes leave their own dtype.
 
     What a `half_model` computes in fp32, it does so on purpose, as does any model after `.float()`.
@@ -57,6 +65,8 @@ def assign(graph: fx.Graph, dtype: torch.dtype | None, pins: Pins, ranges: Range
         kept = unfit | by_kind(graph, dtype, growing)
     elif dtype is torch.bfloat16:
         kept = by_kind(graph, dtype)
+    if dtype in HALF_DTYPES:
+        kept |= dict.fromkeys(updates_of_state(graph, signature), "carried between calls")
 
     for node in graph.nodes:
         if node.op != "call_function" or not _has_choice(node):
@@ -170,11 +180,11 @@ def _cast(source: fx.Node, to: torch.dtype, compute: torch.dtype) -> fx.Node:
     return made
 
 
-def set_io_dtype(graph: fx.Graph, dtype: torch.dtype) -> None:
-    """Take and return every float tensor as `dtype`."""
+def set_io_dtype(graph: fx.Graph, dtype: torch.dtype, signature: Signature, state: Collection[str]) -> None:
+    """Take and return every float tensor as `dtype`, but for the inputs in `state` and their next values."""
     inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
-    for node in inputs:
-        if floats(val(node)) and (own := val(node).dtype) is not dtype:
+    for name, node in zip(signature.input_names, inputs):
+        if name not in state and floats(val(node)) and (own := val(node).dtype) is not dtype:
             users = list(node.users)
             with faking(fake_mode(graph)):
                 meta.VAL.set(node, val(node).to(dtype))
@@ -185,7 +195,9 @@ def set_io_dtype(graph: fx.Graph, dtype: torch.dtype) -> None:
     with graph.inserting_before(output):
         output.args = (
             tuple(
-                _cast(n, dtype, dtype) if floats(val(n)) and val(n).dtype is not dtype else n
-                for n in output.args[0]
+                _cast(n, dtype, dtype)
+                if port.target not in state and floats(val(n)) and val(n).dtype is not dtype
+                else n
+                for port, n in zip(signature.outputs, output.args[0])
             ),
         )

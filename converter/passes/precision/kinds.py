@@ -8,8 +8,10 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import fx
 
+from ...ir.analysis.values import ancestors
 from ...ir.extensions import fp32_sources
 from ...ir.graph import arguments, at_most, attribute, called, floats, is_constant, val
+from ...ir.signature import Signature
 from ...ir.traits import (
     Access,
     Family,
@@ -51,6 +53,25 @@ def by_kind(graph: fx.Graph, dtype: torch.dtype, growing: Collection[fx.Node] = 
             if is_wide and floats(val(node)):
                 wide[node] = reason
     return dict.fromkeys(_coordinates(graph), "positions and coordinates") | kept
+
+
+def updates_of_state(graph: fx.Graph, signature: Signature) -> set[fx.Node]:
+    """The nodes that update an fp32 tensor which is carried from call to call, or compute from it alone.
+
+    Their rounding would add up: in bf16, `n + 1` stops at 256. What passes through a matrix product is left
+    out, as that is most of the work, and its result is made anew on each call.
+    """
+    inputs = dict(zip(signature.input_names, graph.find_nodes(op="placeholder")))
+    ends = dict(zip(signature.output_names, graph.output_node().args[0]))
+    writes = {inputs[old]: ends[new] for old, new in signature.writes.items()}
+    carried = {old for old in writes if val(old).dtype is torch.float32}
+    updates = set(ancestors([writes[old] for old in carried], is_matrix))
+    for node in graph.nodes if carried else ():
+        operands = {n for n in node.all_input_nodes if floats(val(n)) and not is_constant(n)}
+        follows = operands & carried and (node in updates or operands <= carried)
+        if follows and node.op == "call_function" and not is_matrix(node) and floats(val(node)):
+            carried.add(node)
+    return carried - writes.keys()
 
 
 def _takes_masks(node: fx.Node) -> bool:

@@ -66,7 +66,10 @@ def apply_precision(captured: Capture, options: Options) -> Capture:
     given, tuned = dict(options.module_precision or {}), dict[str, str]()
     pins = _pins(given, captured)
     floats_in = functools.partial(
-        assign, dtype=None if dtype is own is torch.float32 else dtype, half_model=own in HALF_DTYPES
+        assign,
+        dtype=None if dtype is own is torch.float32 else dtype,
+        half_model=own in HALF_DTYPES,
+        signature=captured.signature,
     )
     scheme = Scheme(
         weights=options.weight_only or (format if options.calibration is not None else None),
@@ -102,9 +105,10 @@ def apply_precision(captured: Capture, options: Options) -> Capture:
         scheme.apply(graph, seen, pins)
         scheme.warn_of_reach(graph, pins)
     if options.io_dtype:
-        set_io_dtype(graph, DTYPES[options.io_dtype])
-        for spec in captured.inputs.tensors.values():
-            spec.dtype = DTYPES[options.io_dtype] if spec.dtype in NAMES else spec.dtype
+        state = captured.inputs.state_names
+        set_io_dtype(graph, DTYPES[options.io_dtype], captured.signature, state)
+        for name, spec in captured.inputs.tensors.items():
+            spec.dtype = DTYPES[options.io_dtype] if spec.dtype in NAMES and name not in state else spec.dtype
     return dataclasses.replace(captured, graph=finish(module), pins=tuned, held_out=held_out)
 
 

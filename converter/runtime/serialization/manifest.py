@@ -85,7 +85,7 @@ class Manifest:
                 f"{origin} was not written by trt-converter. "
                 "Give the folder that `save` or `to-trt convert` wrote."
             )
-        self._root, self._read = Field(document, "", origin), read
+        self.origin, self._root, self._read = origin, Field(document, "", origin), read
         version = self._root["format_version"]
         if version.count() > VERSION:
             raise FormatError(

@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from ... import simulator
 from ...core.aliases import Raw
-from ...core.program import Engine, Program, Step, TorchPiece
+from ...core.program import Engine, Method, Program, Step, TorchPiece
+from ...ir.calling import Calling, structure
 from ..common.state import State
+from ..serialization.json_field import Field
 from ..serialization.manifest import Manifest
 from .cuda_torch import Resident
 from .language_model import LanguageModel
@@ -19,6 +21,9 @@ from .module import TRTMethod, TRTModule
 def read_program(saved: Manifest) -> Program:
     """With the simulator's networks, where they were saved."""
     program, networks = saved.program(), iter(saved.simulation() or ())
+    for name, method in program.methods.items():
+        if not _is_calling(method):
+            raise Field(None, f"methods.{name}.calling", saved.origin).damaged("does not describe its calls")
 
     def with_network(step: Step) -> Step:
         if isinstance(step, Engine) and (data := next(networks, None)):
@@ -26,6 +31,24 @@ def read_program(saved: Manifest) -> Program:
         return step
 
     return program.with_steps(with_network)
+
+
+def _is_calling(method: Method) -> bool:
+    try:
+        calling = Calling(**method.calling)
+        trees = list(calling.arguments.values())
+        if not all(map(structure.is_tree, (*trees, calling.result))) or not isinstance(
+            calling.defaults, dict
+        ):
+            return False
+        calling.signature()
+    except (TypeError, AttributeError, ValueError, RecursionError):
+        return False
+    given = {name for tree in trees for name in structure.leaves(tree)}
+    returned = set(structure.leaves(calling.result))
+    return given == {port.name for port in method.arguments} and returned <= {
+        port.name for port in method.outputs
+    }
 
 
 def new_module(loaded: LoadedProgram, state: Tensors | None = None) -> TRTModule:

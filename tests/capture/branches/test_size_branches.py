@@ -361,3 +361,12 @@ def test_a_branch_may_lie_between_calls_of_torch_cond():
         return step(x * 3 if x.shape[0] > 4 else x - 1)
 
     covers(model, Input(min=(2, 3), max=(8, 3)), [(rows, 3) for rows in range(2, 9)])
+
+
+def test_the_arm_that_is_not_taken_may_divide_by_zero():
+    covers_rows(lambda x: x * (100 // n + 7 % n if (n := x.shape[0] - 1) > 0 else 1))
+
+
+@pytest.mark.parametrize("rows", [iter, torch.unbind, lambda x: x.T.unbind(1)])
+def test_the_rows_of_a_dynamic_batch_have_no_batch_axis(rows):
+    covers_rows(lambda x: torch.stack([row.softmax(0) for row in rows(x)]))

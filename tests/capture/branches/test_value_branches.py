@@ -6,7 +6,7 @@ from torch import nn
 
 from converter import ConversionError, Input, load, to_trt
 from tests.cases.case import Fn
-from tests.support import assert_matches, skipping_what_torch_cannot_trace
+from tests.support import assert_matches, converts, skipping_what_torch_cannot_trace
 
 
 def calls():
@@ -181,3 +181,27 @@ def test_what_cannot_be_joined_is_refused_with_its_line(model, reason, monkeypat
     monkeypatch.setattr("converter.capture.branches.explorer.MAX_PATHS", 4)
     with pytest.raises(ConversionError, match=f"(?s)control flow depends on the values.*{reason}"):
         to_trt(model.eval(), (6, 4))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x if x.abs().max().item() <= 100 else torch.zeros_like(x),
+        lambda x: torch.zeros_like(x) if x.sum().item() > 100 else x + 1,
+        lambda x: x + 1 if (v := x.sum().item()) < 0 else x + 2 if v >= 0 else torch.zeros_like(x),
+        lambda x: torch.zeros_like(x) if (v := x.sum().item()) != v else x,
+    ],
+    ids=["at most", "above", "neither", "unequal to itself"],
+)
+def test_nan_takes_the_arm_that_it_takes_in_python(fn):
+    m = converts(fn, torch.ones(3))
+    for value in torch.nan, -200.0, 5.0, 200.0:
+        assert_matches(m, fn, torch.tensor([1.0, value, 2.0]))
+
+
+def test_a_line_may_start_with_the_word_while():
+    def fn(x):
+        while_scale = 2 if x.sum() > 0 else 3
+        return x * while_scale
+
+    assert_matches(converts(fn, torch.ones(3)), fn, -torch.ones(3))

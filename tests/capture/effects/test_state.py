@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 import converter
 from converter import ConversionError, Input, to_trt, trace
 from converter.capture.effects.snapshot import Heap
-from tests.cases.case import Fn
+from tests.cases.case import Fn, Net
 from tests.support import assert_matches
 
 T = torch.tensor
@@ -511,3 +511,25 @@ def test_the_walk_stays_out_of_the_tool_that_runs_the_model():
         return x
 
     assert len(Heap(Fn(step)).holders) < 100
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"precision": "bf16"}, {"precision": "fp16"}, {"precision": "fp16", "io_dtype": "fp16"}],
+    ids=str,
+)
+def test_state_and_its_updates_keep_their_precision(options):
+    def fn(m, x):
+        y = m.layer(x)
+        m.count += 1
+        m.average = 0.9995 * m.average + 0.0005 * y.mean()
+        return y, m.count - 4000, m.average - 1
+
+    layer = nn.Linear(4, 4)
+    nn.init.constant_(layer.bias, 1.5)
+    model = Net(fn, layer=layer, count=torch.tensor(4000.0), average=torch.ones(())).eval()
+    m, x = to_trt(model, (2, 4), **options), torch.zeros(2, 4)
+    for _ in range(60):
+        (_, count, average), (*_, wanted) = m.simulate(x.to(m.dtype)), model(x)
+    assert count == 60
+    assert average.item() == pytest.approx(wanted.item(), rel=0.02)

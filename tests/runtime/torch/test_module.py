@@ -1,15 +1,18 @@
 """The converted model as a module: arguments in, results out, on a GPU and after loading."""
 
 import collections
+import collections.abc
 import copy
 import dataclasses
 import inspect
+import json
 
 import pytest
 import torch
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
+import converter
 from converter import ConversionError, Input, load, to_trt
 from tests.cases.case import Fn
 
@@ -122,3 +125,41 @@ def test_simulate_does_not_follow_later_changes_to_the_model():
     with torch.no_grad():
         model.weight.zero_()
     torch.testing.assert_close(m.simulate(X), before)
+
+
+def saved_with(tmp_path, change):
+    converter.to_trt(Fn(lambda x: {"y": x + 1}).eval(), (2,)).save(tmp_path, simulation=True)
+    document = json.loads((tmp_path / "model.json").read_text())
+    change(document["methods"]["forward"]["calling"])
+    (tmp_path / "model.json").write_text(json.dumps(document))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda calling: calling.clear(),
+        lambda calling: calling.update(arguments=[]),
+        lambda calling: calling.update(parameters=3),
+        lambda calling: calling["result"].update(kind="set"),
+        lambda calling: calling["result"].update(items=[["y"]]),
+        lambda calling: calling["result"]["items"][0][1].update(name="nothing"),
+    ],
+)
+def test_a_damaged_description_of_the_call_is_named(tmp_path, change):
+    with pytest.raises(converter.FormatError, match="calling does not describe its calls"):
+        converter.load(saved_with(tmp_path, change))
+
+
+class Opening(collections.abc.Mapping):
+    """As `shelve`'s mappings, which open a file when they are made."""
+
+    def __init__(self, items):
+        raise AssertionError("it was constructed")
+
+    __getitem__ = __iter__ = __len__ = None
+
+
+def test_a_file_cannot_have_just_any_mapping_constructed(tmp_path):
+    folder = saved_with(tmp_path, lambda calling: calling["result"].update({"class": f"{__name__}:Opening"}))
+    assert type(converter.load(folder).simulate(torch.ones(2))) is dict

@@ -1,7 +1,8 @@
 """Scaled dot-product attention, mostly as two products and a softmax, which the builder fuses into one.
 
 TensorRT's own attention layer gives the same kernel, and then one more to move the heads. It is used only for
-long causal attention, as it alone is told that half of the scores need not be computed.
+long attention of two kinds. Causal: only the layer is told that half of the scores need not be computed. And
+with a single head of keys in a batch of one, as in a VAE, which the builder does not always fuse by itself.
 """
 
 from __future__ import annotations
@@ -50,8 +51,9 @@ def attention(
     mask = _in_dtype_of(q, mask)
     if mask is not None and causal:
         mask, causal = _hide(mask, _past(iota(q.shape[-2]), k)), False
-    if causal and fused and _takes_layer(q, k, v):
-        return _causal_layer(q, k, v)
+    single = mask is None and statically_known(math.prod(k.shape[:-2]) == 1)
+    if (causal or single) and fused and _takes_layer(q, k, v):
+        return _by_layer(q, k, v, causal)
     rows_of = computed or _rows_of(mask)
     if enable_gqa and (cut or not _can_stack(q, k, v, mask)):
         k, v, enable_gqa = _repeat_heads(k, q.shape[-3]), _repeat_heads(v, q.shape[-3]), False
@@ -222,10 +224,13 @@ def _four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape if len(shape) == 4 else (*shape[:-2], *[1] * (4 - len(shape)), *shape[-2:])
 
 
-def _causal_layer(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _by_layer(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     net, trt = q.net, q.net.trt
     tensors = [x.reshape(_four_axes(x.shape)) for x in (q, k, v)]
-    settings = trt.AttentionNormalizationOp.SOFTMAX, trt.CausalMaskKind.UPPER_LEFT
+    settings = (
+        trt.AttentionNormalizationOp.SOFTMAX,
+        getattr(trt.CausalMaskKind, "UPPER_LEFT" if causal else "NONE"),
+    )
     # Unless it is decomposable, the build fails wherever there is no fused kernel.
     layer = net.layer("attention_v2", *tensors, *settings, decomposable=True)
     return net.output(layer, tensors[0].shape).reshape(q.shape)

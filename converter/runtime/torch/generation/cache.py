@@ -93,6 +93,18 @@ def parts(cache: Cache) -> list[Cache]:
     return [cache]
 
 
+def adopt(given: Cache | None, made: Cache) -> Cache:
+    """The caller's empty cache, with the layers of ours. A model fills the cache that it is given."""
+    if given is None or len(parts(given)) != len(parts(made)):
+        return made
+    for theirs, ours in zip(parts(given), parts(made)):
+        theirs.layers = ours.layers
+    if isinstance(given, EncoderDecoderCache):
+        given.is_updated = made.is_updated
+    given.mask = made.mask
+    return given
+
+
 def own(cache: Cache) -> Cache:
     return parts(cache)[0]
 

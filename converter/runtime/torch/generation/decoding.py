@@ -80,7 +80,7 @@ class Decoding:
         (batch, count), past = ids.shape, int(cache.get_seq_length()) if cache is not None else 0
         self._check_size(batch, past + count, self._limit)
         if not past:
-            cache = self._new_cache(batch, fixed)
+            cache = caches.adopt(cache, self._new_cache(batch, fixed))
         elif not isinstance(caches.own(cache).layers[0], Slots):
             raise InputError("This cache was filled by another model. Pass one that this model has returned.")
         if mask is not None and mask.shape != (batch, past + count):
