@@ -68,7 +68,7 @@ def _input(binding: Binding, sizes: Mapping[str, int], example: torch.Tensor | N
 def _measure(program: Program, inputs: Mapping[str, torch.Tensor]) -> _Times:
     """Each kernel's median time in one call. That of a kernel in a loop or a tile is for all its launches."""
     calls: list[_Times] = []
-    numbers = {id(engine): index for index, engine in enumerate(program.engines)}
+    numbers = {id(engine): index for index, engine in enumerate(program.numbered_engines)}
 
     def note(engine: Engine, kernel: str, ms: float) -> None:
         calls[-1][numbers[id(engine)], kernel] += ms

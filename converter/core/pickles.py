@@ -17,6 +17,8 @@ from .errors import FormatError
 _MAKERS = {
     "program": "converter.runtime.torch.opening:unpickled_program",
     "module": "converter.runtime.torch.opening:new_module",
+    "forward": "converter.runtime.torch.forward:Forward",
+    "state": "converter.runtime.torch.forward:restored_stream",
     "method": "converter.runtime.torch.module:TRTMethod",
     "kept call": "converter.ir.ops.call_module:restored",
 }

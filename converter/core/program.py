@@ -252,6 +252,11 @@ class Program:
     def engines(self) -> tuple[Engine, ...]:
         return tuple(engine for method in self.methods.values() for engine in method.engines)
 
+    @property
+    def numbered_engines(self) -> tuple[Engine, ...]:
+        """As users and reports count them: an encoder's come before the decoder's."""
+        return self.engines[len(self.main.engines) :] + self.main.engines
+
     def with_metadata(self, **changes: Raw) -> Program:
         return dataclasses.replace(self, metadata=dataclasses.replace(self.metadata, **changes))
 

@@ -21,7 +21,7 @@ from .graph import Size, at_most, attribute, bind_schema, called, on_copies, val
 
 
 class Access(Enum):
-    """Which elements of the operands go into an element of the result. `axes.py` has the axes of each."""
+    """Which elements of the operands go into an element of the result."""
 
     UNKNOWN = auto()
     POINTWISE = auto()

@@ -1,5 +1,6 @@
 """The folders, Triton repositories and pickles of the second release open, and give their numbers."""
 
+import copy
 import io
 import pickle
 
@@ -153,3 +154,21 @@ def test_forks_that_are_pickled_together_still_share_their_weights(unpickled):
     first, second = pickle.loads(pickle.dumps([m, m.fork()]))
     first.load_weights({"2.weight": torch.zeros(2, 8), "2.bias": torch.ones(2)})
     assert second.simulate(torch.zeros(1, 4)).tolist() == [[1, 1]]
+
+
+def test_the_engines_of_an_encoder_still_come_first(opened):
+    assert [engine.outputs[0].name for engine in opened("seq2seq").engines] == [
+        "hidden",
+        "source_keys_0",
+        "logits",
+    ]
+
+
+@pytest.mark.parametrize("again", [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))])
+def test_a_forward_that_is_kept_elsewhere_goes_on_sharing_the_state(unpickled, again):
+    m = unpickled("module_state").simulated()
+    m.report = "replaced"
+    m, forward = again([m, m.forward])
+    first, second, _ = calls("state", SECOND)
+    assert_close([m(*first["args"]), forward(*second["args"])], first["result"] + second["result"])
+    assert m.report == "replaced"

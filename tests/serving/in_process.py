@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import converter
-from converter.capture import read_inputs
+from converter.capture import as_python, read_inputs
 from converter.serving import export_triton
 
 _START, _END = 1, 2
@@ -60,7 +60,7 @@ def assert_served(m, folder, fake_gpu, model, input_shape):
     m.save(folder / "saved", simulation=True)
     assert converter.load(folder / "saved").report == m.report
     fake_gpu.learn(folder / "saved")
-    inputs = read_inputs(model, input_shape)
+    inputs = read_inputs(as_python(model), input_shape)
     examples = inputs.examples(inputs.sizes("opt"))
     (response,) = serve(export_triton(folder / "saved", folder / "models").path, [examples])
     wanted = []

@@ -67,7 +67,7 @@ def convert(model: Raw, sizes: Generation, options: Options) -> Program:
         weight_bytes=sum(part.weight_bytes for part in reports),
         kernels=tuple(
             dataclasses.replace(kernel, engine=index)
-            for index, part in enumerate(reports)
+            for index, part in enumerate(reports[1:] + reports[:1])
             for kernel in part.kernels
         ),
     )

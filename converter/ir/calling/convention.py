@@ -35,7 +35,7 @@ class Calling:
 
     @property
     def assigns(self) -> list[Json]:
-        """What the model assigns into its arguments (see `assignments.py`)."""
+        """What the model assigns into its arguments (see `argument_writes.py`)."""
         return self.result.get("assigns", [])
 
     def by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:

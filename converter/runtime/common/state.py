@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+_S = TypeVar("_S", bound="State")
 
 
 class State(Generic[_T]):
@@ -28,8 +29,8 @@ class State(Generic[_T]):
         with self._turn:
             self._values = None
 
-    def fork(self) -> State[_T]:
-        return State(self.peek())
+    def fork(self: _S) -> _S:
+        return type(self)(self.peek())
 
     def peek(self) -> _T | None:
         with self._turn:

@@ -6,6 +6,7 @@ import inspect
 
 import torch
 
+from ...core import pickles
 from ...core.aliases import Raw
 from ...core.ports import Role
 from ...core.program import Program
@@ -19,8 +20,20 @@ from .loaded_program import LoadedProgram, Tensors
 from .tensor_checks import check_tensors
 
 
+class Stream(State[Resident]):
+    """The state of one stream of calls, as torch tensors."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        state = self.peek()
+        return pickles.reduce("state", tensors=state and state.on_cpu())
+
+
+def restored_stream(tensors: Tensors | None) -> Stream:
+    return Stream(None if tensors is None else Resident(tensors))
+
+
 class Forward:
-    def __init__(self, loaded: LoadedProgram, state: State[Resident], simulated: bool = False) -> None:
+    def __init__(self, loaded: LoadedProgram, state: Stream, simulated: bool = False) -> None:
         self._loaded, self._state, self._simulated = loaded, state, simulated
         self._calling = Calling(**loaded.method.calling)
 
@@ -40,6 +53,9 @@ class Forward:
             return result
         Containers(calling.arguments, calling.by_name(args, kwargs)).assign(calling.assigns, result[1])
         return result[0]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickles.reduce("forward", loaded=self._loaded, state=self._state, simulated=self._simulated)
 
     def _run(self, tensors: Tensors) -> Tensors:
         return self._loaded.simulate(tensors) if self._simulated else self._loaded.run(tensors)

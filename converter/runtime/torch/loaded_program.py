@@ -84,6 +84,10 @@ class LoadedProgram:
         for stored in self._weights.values():
             stored.close()
 
+    def __deepcopy__(self, memo: object) -> LoadedProgram:
+        """A program is never changed, so a copy shares it. It has contexts of its own."""
+        return LoadedProgram(self.program, **self.options)
+
     def __reduce__(self) -> tuple[object, ...]:
         """The files that `save` would write. Modules that stay in Python are no data, and go beside them."""
         modules = []

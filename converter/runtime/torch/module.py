@@ -15,15 +15,13 @@ from ...core import pickles
 from ...core.aliases import Raw
 from ...core.program import Engine
 from ...core.report import Report
-from ..common.state import State
 from ..serialization import store
 from . import attributes, cuda_torch
-from .cuda_torch import Resident
-from .forward import Forward
+from .forward import Forward, Stream
 from .loaded_program import LoadedProgram, networks_of
 
-#: What a pickle holds in the saved format, or what is made again from that.
-_DERIVED = ("_loaded", "_state", "_host", "report", "forward", "_compiled_call_impl")
+#: The attributes that a pickle holds in another way, or that are made again.
+_DERIVED = ("_loaded", "_host", "forward", "_compiled_call_impl")
 
 
 class TRTModule(nn.Module):
@@ -37,7 +35,7 @@ class TRTModule(nn.Module):
         super().__init__()
         self._loaded = loaded
         self.report = Report.from_dict(loaded.program.metadata.report)
-        self._state = State[Resident]()
+        self._state = Stream()
         #: The model's attributes that have been asked for, and the outline of its layers.
         self._attributes: dict[str, Raw] = {}
         self._connect()
@@ -47,9 +45,11 @@ class TRTModule(nn.Module):
         self.forward: Callable[..., Raw] = Forward(self._loaded, self._state, self._simulated)
 
     def __reduce__(self) -> tuple[object, ...]:
-        state = self._state.peek()
         others = {name: value for name, value in vars(self).items() if name not in _DERIVED}
-        return *pickles.reduce("module", loaded=self._loaded, state=state and state.on_cpu()), others
+        if self.report == Report.from_dict(self._loaded.program.metadata.report):
+            del others["report"]
+        subclass = None if type(self).__module__.startswith(f"{__package__}.") else type(self)
+        return *pickles.reduce("module", loaded=self._loaded, subclass=subclass), others
 
     def __setstate__(self, state: dict[str, Raw]) -> None:
         super().__setstate__(state)
@@ -118,7 +118,7 @@ class TRTModule(nn.Module):
     @property
     def engines(self) -> tuple[Engine, ...]:
         """Each has its serialized `plan`, and its `inputs` and `outputs`."""
-        return self._loaded.program.engines
+        return self._loaded.program.numbered_engines
 
     def simulate(self, /, *args: Raw, **kwargs: Raw) -> Raw:
         """Compute the same network on the CPU."""

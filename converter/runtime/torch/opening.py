@@ -9,12 +9,10 @@ from ... import simulator
 from ...core.aliases import Raw
 from ...core.program import Engine, Method, Program, Step, TorchPiece
 from ...ir.calling import Calling, structure
-from ..common.state import State
 from ..serialization.json_field import Field
 from ..serialization.manifest import Manifest
-from .cuda_torch import Resident
 from .language_model import LanguageModel
-from .loaded_program import LoadedProgram, Tensors
+from .loaded_program import LoadedProgram
 from .module import TRTMethod, TRTModule
 
 
@@ -51,12 +49,9 @@ def _is_calling(method: Method) -> bool:
     }
 
 
-def new_module(loaded: LoadedProgram, state: Tensors | None = None) -> TRTModule:
-    """With `state`, it goes on from there."""
+def new_module(loaded: LoadedProgram, subclass: type[TRTModule] | None = None) -> TRTModule:
     module = LanguageModel(loaded) if loaded.program.metadata.generation else TRTModule(loaded)
-    if state is not None:
-        module._state = State(Resident(state))
-        module._connect()
+    module.__class__ = subclass or type(module)
     return module
 
 

@@ -34,7 +34,7 @@ aten = torch.ops.aten
 
 #: Stands for the axis that a convolution sums over. Parts along it are added, not joined.
 SUMMED = -1
-#: Reductions whose tiles each give a partial result. `statistics.py` writes other statistics with these.
+#: Reductions whose tiles each give a partial result. `reductions.py` writes other statistics with these.
 REDUCTIONS = ("sum", "mean", "var", "amax", "amin")
 #: A dynamic size may move a tile in its input by up to this many positions.
 _MAX_SLACK = 64
