@@ -138,6 +138,10 @@ class Search:
                 strips for strips, other in plans.items() if other and _steps(other) == _steps(plan)
             ]:
                 plans[strips] = self._with_margin(self._corrected(attempt, budget), strips)
+        # Corrections can overshoot all plans, though the builder is much nearer the estimate for finer tiles.
+        floor, strips = self._floor()
+        if nodes and floor <= _MARGIN * budget and (plan := self.planner.plan(floor * _LEANEST[-1], strips)):
+            return attempt if (attempt := self._build(plan)).size <= budget else None
         return None
 
     def _with_margin(self, limit: float, strips: bool) -> Tiling | None:
