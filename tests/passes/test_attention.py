@@ -237,3 +237,15 @@ def test_one_head_over_all_the_pixels_of_an_image_stores_no_scores(masked):
     model = Net(fn, stem=torch.nn.Conv2d(4, 64, 1), norm=torch.nn.GroupNorm(8, 64), **layers).eval()
     m = to_trt(model, (1, 4, 64, 64), precision="fp16", target="sm86")
     assert m.report.activation_bytes < 2 * 4096**2 / 2  # half of what the scores would take
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_long_dynamic_attention_may_be_followed_by_a_loop(causal):
+    def fn(m, x):
+        return m.lstm(attend(*[m.project(x)] * 3, is_causal=causal))[0]
+
+    model = Net(fn, project=torch.nn.Linear(64, 64), lstm=torch.nn.LSTM(64, 32, batch_first=True)).eval()
+    m = to_trt(
+        model, Input(min=(1, 2, 64), opt=(1, 8, 64), max=(1, 4096, 64)), precision="fp16", verify=False
+    )
+    assert_matches(m, model, torch.randn(1, 9, 64), tolerance=1e-2)

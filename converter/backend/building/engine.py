@@ -64,7 +64,10 @@ def lower_piece(piece: Piece, options: Options, guards: Guards) -> tuple[Builder
     if piece.serial:
         builder.config.max_aux_streams = 0
     net = NetworkBuilder(builder, fake_mode(piece.graph.graph))
-    return builder, lower(piece.graph, net, piece.inputs, piece.outputs, guards)
+    failures = lower(piece.graph, net, piece.inputs, piece.outputs, guards)
+    if net.loops_after_attention:  # TensorRT-RTX 1.7 would crash the process
+        return lower_piece(piece, dataclasses.replace(options, attention_layer=False), guards)
+    return builder, failures
 
 
 def build_engine(piece: Piece, options: Options, guards: Guards) -> Engine:

@@ -62,6 +62,8 @@ class NetworkBuilder:
         self.stacked_masks: dict[tuple[Tensor, int], Tensor | None] = {}
         #: Whether it has a loop or a conditional so far.
         self.has_control_flow = False
+        #: Whether it has an attention layer of dynamic shape so far, and whether a loop has followed one.
+        self.has_dynamic_attention = self.loops_after_attention = False
         self.streams = Streams()
         self._fusion = Fusion()
         self._numbers: dict[tuple[str, torch.dtype | None], Tensor] = {}
@@ -98,6 +100,10 @@ class NetworkBuilder:
             self.check()
             raise Unsupported(f"TensorRT refused a {kind} layer")
         self._fusion.note(kind, given, made)
+        self.has_dynamic_attention |= kind == "attention_v2" and not all(
+            self.sizes.fixed(x.shape) for x in args[:3]
+        )
+        self.loops_after_attention |= kind == "loop" and self.has_dynamic_attention
         self.has_control_flow |= kind in ("loop", "if_conditional")
         for name, value in attributes.items():
             setattr(made, name, self._plain(value))
