@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from ...core.text import unique
+from ...ir.analysis.values import ancestors
 from ...ir.graph import SYMBOLIC, origin, val
 from ..building.engine import Piece
 from .boundary_sizes import Axes, axis_of, symbols, tensors
@@ -110,14 +111,14 @@ class Cutter:
     def _piece(
         self, segment: Segment, results: list[tuple[str, fx.Node]], passed: list[fx.Node]
     ) -> tuple[Piece, dict[fx.Node, fx.Node]]:
-        own, needed = set(segment.nodes), {*passed, *(node for _, node in results)}
-        for node in reversed(self.graph.nodes):
-            if node in needed and (node in own or self.is_free(node)):
-                needed.update(node.all_input_nodes)
-        inside = [node for node in self.graph.nodes if node in needed and (node in own or self.is_free(node))]
-        given = [
-            node for node in self.graph.nodes if node in needed and node not in own and not self.is_free(node)
-        ]
+        own = set(segment.nodes)
+
+        def is_given(node: fx.Node) -> bool:
+            return node not in own and not self.is_free(node)
+
+        needed = ancestors([*passed, *(node for _, node in results)], is_given)
+        inside = [node for node in needed if not is_given(node)]
+        given = [node for node in needed if is_given(node)]
         if segment.in_engine:
             given = [node for node in given if node not in self._symbols]
             for symbol in symbols(val([*needed])):

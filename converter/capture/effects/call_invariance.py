@@ -30,7 +30,7 @@ from ...ir.calling import structure
 from ...ir.calling.argument_writes import Containers
 from ...ir.calling.convention import Calling
 from ...ir.compat import private
-from ...ir.graph import SYMBOLIC
+from ...ir.graph import SYMBOLIC, same_shape
 from ...ir.guards import Guards, Sizes
 from ..inputs.spec import Inputs
 from . import containers, side_effects
@@ -311,5 +311,8 @@ def _alike(before: object, after: object) -> bool:
     """Whether both are tensors of one shape, or tuples of such."""
     if type(before) is type(after) is tuple:
         return len(before) == len(after) and all(map(_alike, before, after))
-    tensors = isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor)
-    return tensors and side_effects.same_shape(before, after)
+    return (
+        isinstance(before, torch.Tensor)
+        and isinstance(after, torch.Tensor)
+        and same_shape(before.shape, after.shape)
+    )

@@ -17,7 +17,7 @@ from ...ir.calling import structure
 from ...ir.calling.argument_writes import Containers
 from ...ir.calling.convention import Calling
 from ...ir.compat import private
-from ...ir.graph import SYMBOLIC, statically_known
+from ...ir.graph import SYMBOLIC, same_shape
 from ..inputs.spec import Inputs
 from . import containers
 from .abstract_value import AbstractValue, Read, Reader
@@ -90,14 +90,12 @@ def _collect(name: str, tree: Json, value: object, old: Tensors, new: dict[str, 
     except InputError:
         raise NotFollowed([name]) from None
     for leaf, tensor in found.items():
-        if not isinstance(tensor, torch.Tensor) or (leaf in old and not same_shape(tensor, old[leaf])):
+        if not isinstance(tensor, torch.Tensor) or (
+            leaf in old and not same_shape(tensor.shape, old[leaf].shape)
+        ):
             raise NotFollowed([name])
         if new.setdefault(leaf, tensor) is not tensor:
             raise NotFollowed([name])
-
-
-def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.ndim == b.ndim and all(statically_known(m == n) for m, n in zip(a.shape, b.shape))
 
 
 class NotFollowed(CaptureError):

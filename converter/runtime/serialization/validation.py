@@ -45,7 +45,7 @@ def _check_method(field: Field) -> None:
         if len({port.name for port in ports}) < len(ports):
             raise field["ports"].damaged("has two of one name")
     for port in field["ports"].items():
-        if port.value in (*method.inputs, *method.outputs):
+        if port.value.role in (Role.ARGUMENT, Role.STATE, Role.RESULT, Role.WRITE):
             _check_binding(port, method if port.value.role in _GIVEN else None)
     used = {size for port in method.inputs for size in port.shape if isinstance(size, str)}
     known = {SEED.name, *used, *(port.name for port in method.with_role(*_GIVEN))}
