@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import cuda, nn
 
-from ..capture import private_copy, read_inputs
+from ..capture import private_copy, read_inputs, restoring, running
 from ..core.aliases import Json, Raw
 from ..core.errors import InputError
 from ..core.report import Report
@@ -116,11 +116,12 @@ def benchmark(
 
     def time_pytorch(dtype: torch.dtype | None) -> Timing:
         """In `dtype`, or in the model's own."""
-        eager = private_copy(model).to(cuda_torch.device_of(tensors), dtype)
+        copy = private_copy(model, device=cuda_torch.device_of(tensors), floats=lambda own: dtype or own)
         own = {name: t.to(examples[name].dtype) for name, t in tensors.items()}
         cast = {name: t.to(dtype) if dtype and t.is_floating_point() else t for name, t in own.items()}
         held = _weight_bytes(model, dtype)
-        return measure(lambda: inputs.calling.call(eager, cast), rows, held, warmup, runs)
+        with running(copy) as (eager, _), restoring(eager):
+            return measure(lambda: inputs.calling.call(eager, cast), rows, held, warmup, runs)
 
     try:
         with float32_math("tf32" if report.precision == "tf32" else "ieee"):

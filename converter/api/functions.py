@@ -46,6 +46,7 @@ def to_trt(
     tune: bool = False,
     tf32: bool = False,
     fp32_accumulation: bool = False,
+    truncate_double: bool = False,
     max_length: int | None = None,
     outputs: Sequence[str] | None = None,
     profiles: Sequence[Raw] | None = None,
@@ -77,6 +78,7 @@ def to_trt(
         tune: leave unquantized the fewest modules that meet `max_error`. `report.pins` lists them.
         tf32: let fp32 matrix products round their operands to TF32.
         fp32_accumulation: add up fp16 products in fp32, where TensorRT could otherwise choose fp16.
+        truncate_double: accept fp32 for sums, differences and comparisons that the model makes in float64.
         profiles: in place of `input_shape`, a list of them. One engine is tuned for each, and a call takes
             the first that it fits.
         outputs: the names of the results to keep, as the report lists them. The rest is not computed.

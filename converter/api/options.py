@@ -170,6 +170,7 @@ _READERS: dict[str, Callable[[Raw], Raw]] = {
     "tune": lambda given: _flag("tune", given),
     "tf32": lambda given: _flag("tf32", given),
     "fp32_accumulation": lambda given: _flag("fp32_accumulation", given),
+    "truncate_double": lambda given: _flag("truncate_double", given),
     "target": _targets,
     "backend": lambda given: _one_of("backend", given, BACKENDS),
     "builder": _builder,

@@ -30,7 +30,7 @@ from ..core.options import Options
 from ..core.ports import Binding, Port, Role
 from ..core.program import Method, Program
 from ..core.report import Report, Verification
-from ..ir.compat.patches import without_garbage_collection
+from ..ir.compat.patches import interruptible, without_garbage_collection
 from ..ir.graph import val
 from ..passes import experts, precision, rows, swappable
 from ..passes.named import named_modules
@@ -50,6 +50,7 @@ from ..verification.swapped import with_other_weights
 from .verify_downscaled import KeptEngines, smaller_input_shape
 
 
+@interruptible()
 def convert(model: nn.Module, input_shape: Raw, options: Options, like: OnHost | None = None) -> Program:
     """`like` is how the model was cut for the host at a larger size, which this conversion checks."""
     started, options = time.perf_counter(), precision.resolve(options, model)
@@ -219,6 +220,7 @@ def _asking_pytorch_why(captured: Capture, options: Options) -> Iterator[None]:
         raise
 
 
+@interruptible()
 def check(model: nn.Module, input_shape: Raw, options: Options) -> Support:
     options = precision.resolve(options, model)
     captured, _ = swappable.as_inputs(run_passes(_capture(model, input_shape, options), options))
@@ -229,6 +231,7 @@ def check(model: nn.Module, input_shape: Raw, options: Options) -> Support:
     return Support((), in_pytorch=tuple(op for piece in pieces for op in piece.ops))
 
 
+@interruptible()
 def compare(model: nn.Module, input_shape: Raw, options: Options) -> Comparison:
     options = precision.resolve(options, model)
     captured = _capture(model, input_shape, options)

@@ -7,6 +7,7 @@ from .diagnostics.allocation_check import check_allocatable
 from .diagnostics.explain import run_eagerly
 from .effects.abstract_value import AbstractValue, Reader
 from .effects.lift_state import initial_bytes
+from .effects.snapshot import restoring
 from .inputs.parse import as_input, bind, read_dtype, read_inputs, split_arguments
 from .inputs.profiles import Profiles
 from .inputs.record import record
@@ -14,7 +15,9 @@ from .inputs.spec import Inputs
 from .make_fx.cuda_on_cpu import on_cpu
 from .make_fx.source_location import user_line
 from .model.clone import private_copy
+from .model.fake_quant import observing
 from .model.from_torchao import formats_in
+from .model.identity import as_it_is, mark_altered, running
 from .model.method_adapter import Adapter, as_module
 from .model.torchscript import as_python
 from .overrides.interpolate import rescale
@@ -30,6 +33,7 @@ __all__ = [
     "Profiles",
     "Reader",
     "as_input",
+    "as_it_is",
     "as_module",
     "as_python",
     "bind",
@@ -38,13 +42,17 @@ __all__ = [
     "formats_in",
     "initial_bytes",
     "keep_outputs",
+    "mark_altered",
+    "observing",
     "on_cpu",
     "private_copy",
     "read_dtype",
     "read_inputs",
     "record",
     "rescale",
+    "restoring",
     "run_eagerly",
+    "running",
     "split_arguments",
     "user_line",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -15,27 +16,31 @@ from ..core.ports import Port, Role
 from ..core.text import unique
 from ..ir.compat import patches, private
 from ..ir.extensions import substitutes
-from ..ir.graph import without_autocast
+from ..ir.graph import attribute, called, is_constant, val, without_autocast
 from ..ir.guards import Guards
 from ..ir.signature import Signature, check_ports
 from .diagnostics.explain import DataDependent, explain
 from .effects.lift_state import for_every_call, without_unread
-from .effects.side_effects import Effects, check_within_copy
+from .effects.side_effects import Effects
+from .effects.snapshot import Heap
 from .inputs.examples import give_examples
 from .inputs.parse import read_inputs
 from .inputs.spec import Inputs
 from .make_fx.fake_trace import fake_trace
+from .make_fx.source_location import is_the_users
 from .model.clone import private_copy
+from .model.identity import running
 from .model.torchscript import as_python, functions_interpreted
 from .normalize.pipeline import normalize
 from .normalize.runtime_asserts import add_checks
 from .result import Capture
 from .tracer.leaf_modules import with_stand_ins
-from .tracer.symbolic_builtins import files_to_patch, symbolic_globals
+from .tracer.symbolic_builtins import model_globals
 from .tracer.wrapper import Aids, Wrapper
 
 
 @without_autocast()
+@patches.interruptible()
 def capture(
     model: nn.Module, input_shape: Any, named: Callable[[nn.Module], list[str]] | None = None
 ) -> Capture:
@@ -44,18 +49,18 @@ def capture(
     inputs = read_inputs(model if (inner := private.compiled_module(model)) is None else inner, input_shape)
     original, model = model, private_copy(model, announce=True)
     try:
-        return _capture(original, model, model, inputs)
+        return _capture(model, model, inputs)
     except CaptureError:
         if named is None or not (paths := named(original)):
             raise
     partly, stand_ins = with_stand_ins(model, inputs, paths)
-    captured = _capture(original, model, partly, inputs)
+    captured = _capture(model, partly, inputs)
     return dataclasses.replace(captured, kept=tuple(c for each in stand_ins for c in each.calls.values()))
 
 
-def _capture(original: nn.Module, reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
+def _capture(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
     traced, inputs = for_every_call(
-        model, inputs, functools.partial(_checked_trace, original, model), _normalized_trace
+        model, inputs, functools.partial(_checked_trace, model), _normalized_trace
     )
     wrapper = traced.wrapper
     messages = add_checks(traced.module.graph, wrapper.found.guards, wrapper.found.assumed)
@@ -95,11 +100,47 @@ class _Traced:
     effects: Effects
 
 
-def _checked_trace(original: nn.Module, model: nn.Module, inputs: Inputs) -> _Traced:
+def _checked_trace(model: nn.Module, inputs: Inputs) -> _Traced:
     wrapper, module = _trace(model, inputs)
-    check_within_copy(original, wrapper.found.effects)
     wrapper.found.guards.check_still_dynamic()
+    if wrapper.found.asks_layout and _layout_matters(model, inputs, wrapper, module):
+        for name, (place, *_) in wrapper.found.asks_layout.items():
+            inputs.calling.require_contiguous(name, place)
     return _Traced(wrapper, module, wrapper.found.effects)
+
+
+def _layout_matters(model: nn.Module, inputs: Inputs, wrapper: Wrapper, module: fx.GraphModule) -> bool:
+    """Whether the model computes something else when it is told that its tensors are not contiguous.
+
+    Most that ask only go on to call `contiguous`, and so take inputs of any layout.
+    """
+    lines = frozenset().union(*wrapper.found.asks_layout.values())
+    try:
+        return any(
+            _computation(
+                _trace_with(model, dataclasses.replace(inputs, calling=copy.deepcopy(inputs.calling)), aids)[
+                    1
+                ]
+            )
+            != _computation(module)
+            for denied in {lines, *(frozenset([line]) for line in lines)}
+            for aids in [dataclasses.replace(wrapper.aids, not_contiguous=denied)]
+        )
+    except ConversionError:
+        return True
+
+
+def _computation(module: fx.GraphModule) -> list[str]:
+    """The graph's steps as text, but for those that only make a tensor contiguous."""
+    numbers, steps = dict[fx.Node, int](), list[str]()
+    for node in module.graph.nodes:
+        if called(node) in ("alias", "contiguous"):
+            numbers[node] = numbers[node.args[0]]
+            continue
+        numbers[node], operands = len(steps), fx.map_arg((node.args, node.kwargs), lambda n: [numbers[n]])
+        small = is_constant(node) and val(node).numel() <= 1024
+        steps.append(f"{node.target}{operands}{attribute(node).tolist() if small else ''}")
+    return steps
 
 
 def _normalized_trace(first: _Traced, model: nn.Module, inputs: Inputs) -> tuple[fx.GraphModule, Guards]:
@@ -111,34 +152,42 @@ def _normalized_trace(first: _Traced, model: nn.Module, inputs: Inputs) -> tuple
 
 
 def _trace(model: nn.Module, inputs: Inputs) -> tuple[Wrapper, fx.GraphModule]:
-    aids = Aids()
     try:
-        wrapper, module = _trace_with(model, inputs, aids)
+        wrapper, module = _trace_with(model, inputs, Aids())
     except DataDependent:
-        aids = Aids(values=True, counting=True)
-        wrapper, module = _trace_with(model, inputs, aids)
+        wrapper, module = _trace_with(model, inputs, Aids(values=True, counting=True))
     # If a trace with patched builtins fails, the one before stands, and is reported as fixing the size.
     with contextlib.suppress(CaptureError):
-        while more := files_to_patch(wrapper.found.guards.fixing) - aids.files:
-            wider = dataclasses.replace(aids, files=aids.files | more)
-            (wrapper, module), aids = _trace_with(model, inputs, wider), wider
-    if wrapper.found.guards.countable and not aids.counting:
+        while (
+            more := {*filter(is_the_users, (p.file for p in wrapper.found.guards.fixing))}
+            - wrapper.aids.files
+        ):
+            wider = dataclasses.replace(wrapper.aids, files=wrapper.aids.files | more)
+            wrapper, module = _trace_with(model, inputs, wider)
+    if wrapper.found.guards.countable and not wrapper.aids.counting:
         with contextlib.suppress(CaptureError):
-            return _trace_with(model, inputs, dataclasses.replace(aids, counting=True))
+            return _trace_with(model, inputs, dataclasses.replace(wrapper.aids, counting=True))
     return wrapper, module
 
 
 def _trace_with(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Wrapper, fx.GraphModule]:
-    wrapper = Wrapper(private_copy(model), inputs, aids)
+    """Where the model turns out to use the text of a size, it is traced again with real digits there."""
     from_zero = any(extent.min == 0 for extent in inputs.axes.values())
-    try:
-        with (
-            patches.tracing(substitutes(), symbolic_globals(aids.files)),
-            functions_interpreted(),
-            patches.sizes_from_zero() if from_zero else contextlib.nullcontext(),
-        ):
-            return wrapper, fake_trace(wrapper, inputs)
-    except ConversionError:
-        raise
-    except Exception as error:
-        raise explain(error, wrapper.model, inputs) from None
+    with running(private_copy(model)) as (traced, in_place):
+        wrapper, failure = Wrapper(traced, inputs, aids), None
+        try:
+            with (
+                patches.tracing(substitutes(), model_globals(Heap(traced).functions, aids.files)),
+                functions_interpreted(),
+                patches.sizes_from_zero() if from_zero else contextlib.nullcontext(),
+            ):
+                module = fake_trace(wrapper, inputs, in_place)
+        except Exception as error:
+            failure = error
+    if used := wrapper.found.texts_used() - aids.texts:
+        return _trace_with(model, inputs, dataclasses.replace(aids, texts=aids.texts | used))
+    if failure is None:
+        return wrapper, module
+    raise (
+        failure if isinstance(failure, ConversionError) else explain(failure, traced, model, inputs)
+    ) from None

@@ -69,6 +69,9 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add("--tf32", action="store_true", default=None, help="let fp32 matrix products round to TF32")
     add("--fp32-accumulation", action="store_true", default=None, help="add up fp16 products in fp32")
     add(
+        "--truncate-double", action="store_true", default=None, help="accept fp32 where the model has float64"
+    )
+    add(
         "--max-length",
         type=int,
         metavar="N",

@@ -64,6 +64,7 @@ class Options:
     skips_arms: bool = True
     tf32: bool = False
     fp32_accumulation: bool = False
+    truncate_double: bool = False
     #: Such as ("sm86", "sm89"); empty for the default.
     target: tuple[str, ...] = ()
     backend: str = "auto"

@@ -47,6 +47,9 @@ class Role(enum.Enum):
     LENGTH = "length"
     #: Bools that must all be true, or the call is an error.
     CHECK = "check"
+    #: Integers that must all be 0. Another is the number of an assumption that the call's values break,
+    #: counted from 1. The engine has then spoiled its results, so nobody need wait for this output.
+    ASSUMPTION = "assumption"
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Port(Binding):
     target: str = ""
     #: For a padded result, where the length of each padded axis is.
     lengths: tuple[Length, ...] = ()
-    #: For a check, the error for each of its elements.
+    #: For a check, the error for each of its elements. For assumptions, the error for each number.
     messages: tuple[str, ...] = ()
     #: For a weight, its names in the model's state dict. Tied weights have several.
     aliases: tuple[str, ...] = ()

@@ -160,6 +160,10 @@ class Method:
         return {port.name: port.messages for port in self.with_role(Role.CHECK)}
 
     @functools.cached_property
+    def assumptions(self) -> dict[str, tuple[str, ...]]:
+        return {port.name: port.messages for port in self.with_role(Role.ASSUMPTION)}
+
+    @functools.cached_property
     def padding(self) -> list[tuple[str, Length]]:
         """Each padded axis of each output."""
         return [(port.name, length) for port in self.ports for length in port.lengths]
@@ -190,7 +194,10 @@ class Method:
         ]
 
     def check(self, values: Mapping[str, torch.Tensor | np.ndarray]) -> None:
-        """Raise for the first of the `checks` among these values that fails. This waits for the GPU."""
+        """Raise for the first check or assumption among these values that fails. This waits for the GPU."""
+        for name, messages in self.assumptions.items():
+            if name in values and (number := max(values[name].reshape(-1).tolist(), default=0)):
+                raise CheckError(messages[number - 1])
         for name, messages in self.checks.items():
             if name in values and False in (holds := values[name].reshape(-1).tolist()):
                 raise CheckError(messages[holds.index(False)])

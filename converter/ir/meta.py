@@ -86,8 +86,8 @@ NO_KERNEL = Key[str]("no_kernel")
 EXACT = Key["torch.Tensor | None"]("exact")
 #: On attention: its mask leaves each query at least one key.
 HIDES_NO_ROW = Key[bool]("hides_no_row")
-#: Why a ragged result could not be padded.
-UNPADDED = Key[str]("unpadded")
+#: Why a pass has found that no engine can compute the node, such as a ragged result that cannot be padded.
+REFUSED = Key[str]("refused")
 #: The operator that the model called, on the nodes that splitting has taken it apart into.
 PART_OF = Key[str]("part_of")
 #: The names for the strips of a convolution that is being split by rows.

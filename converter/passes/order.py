@@ -7,9 +7,10 @@ from collections.abc import Callable
 from ..capture import Capture
 from ..core.options import Options
 from .attention import arrange_projections, share_grouped_heads, unfold_masks
-from .checks import join_checks
+from .checks import check_half_range, check_operands, join_assumptions, join_checks
 from .complex import complex_as_real
 from .experts import experts_as_layers
+from .float64 import narrow_float64
 from .fold import fold_constants
 from .gelu import recognise_gelu
 from .norms import delay_norms
@@ -22,10 +23,12 @@ Pass = Callable[[Capture, Options], Capture]
 
 PASSES: tuple[Pass, ...] = (
     mark_swappable,  # first, so that no pass takes these weights for constants
+    check_operands,  # on the model's own indices, before any pass adds some or pads them
     complex_as_real,  # so that the others need know only real tensors
     pad_ragged,  # lengths that depend on data become fixed ones, with counts
     experts_as_layers,  # before folding, which gives each expert a weight of its own
     fold_constants,  # what does not depend on the inputs is computed now
+    narrow_float64,  # after folding, which computes constants in float64
     join_checks,  # after folding, which settles those on constants
     share_grouped_heads,  # keys and values are not repeated for each head
     unfold_masks,  # after folding, which shows the masks that are constants
@@ -34,6 +37,8 @@ PASSES: tuple[Pass, ...] = (
     adopt_quantization,  # the model's own fake-quantization becomes Q/DQ
     apply_precision,  # late, as it measures the graph
     arrange_projections,  # after the precisions, which may differ for queries, keys and values
+    check_half_range,  # after the precisions, which decide where fp16 begins
+    join_assumptions,  # last, as it makes each result depend on all the checks
 )
 
 

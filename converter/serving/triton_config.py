@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..core.ports import Port
+from ..core.ports import Port, Role
 from ..core.program import Method
 
 _TYPES = {
@@ -48,7 +48,7 @@ def why_python(method: Method) -> str | None:
         return f"the model has {feature}, which only our runtime knows of"
     if engine.weight_budget is not None:
         return "the engine streams its weights"
-    bindings = method.inputs + method.outputs
+    bindings = method.inputs + method.outputs + method.with_role(Role.ASSUMPTION)
     if {(b.name, b.dtype) for b in bindings} != {(b.name, b.dtype) for b in engine.inputs + engine.outputs}:
         return "the engine's tensors differ from the model's"
     if any(not binding.shape or 0 in binding.shape for binding in bindings):
@@ -90,7 +90,9 @@ def config(method: Method, name: str, backend: str, batching: bool) -> str:
     # With any other max_batch_size Triton may turn dynamic batching on by itself.
     limit = method.axes[str(method.inputs[0].shape[0])].max if batching else 0
     lines = [f"name: {_quoted(name)}", f"backend: {_quoted(backend)}", f"max_batch_size: {limit}"]
-    for role, bindings in ("input", method.arguments), ("output", method.results):
+    # Triton's own backend wants every output of the plan listed. Ours turns that one into an error.
+    assumptions = method.with_role(Role.ASSUMPTION) if backend == "tensorrt" else ()
+    for role, bindings in ("input", method.arguments), ("output", method.results + assumptions):
         for binding in bindings:
             sizes = binding.shape[1:] if batching else binding.shape
             dims = [size if isinstance(size, int) and size > 0 else -1 for size in sizes]

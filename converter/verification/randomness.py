@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -12,6 +12,7 @@ from ..core.program import Program, TorchPiece
 from ..ir.compat import private
 from ..ir.graph import bind_schema, written_arguments
 from ..ir.ops import generator
+from ..ir.ops.own_draws import OwnDraws
 from ..ir.ops.random import DEFINITIONS
 from ..ir.traits import may_draw
 from ..runtime.torch import fallback
@@ -28,7 +29,7 @@ def same_draws(program: Program) -> Iterator[None]:
         with shared_draws():
             yield
     else:
-        with _seeded() if ops else contextlib.nullcontext():
+        with OwnDraws() if ops else contextlib.nullcontext():
             yield
 
 
@@ -36,7 +37,7 @@ def same_draws(program: Program) -> Iterator[None]:
 def shared_draws() -> Iterator[None]:
     fills, seeds = simulator.DRAW.set(_by_position), generator.SHARING.set(True)
     try:
-        with _seeded(), _Reseeding():
+        with _Reseeding():
             yield
     finally:
         simulator.DRAW.reset(fills)
@@ -57,57 +58,27 @@ class Comparable(LoadedProgram):
         return not has_random_fills(self.program) and super().on_gpu()
 
 
-@contextlib.contextmanager
-def _seeded() -> Iterator[None]:
-    """For other libraries' operators, which need not say that they are random."""
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        _seed()
-        yield
-
-
 def _by_position(shape: Sequence[int], normal: bool = False) -> torch.Tensor:
     """What every stream of an engine draws from the shared seed."""
     return generator.draw(torch.tensor(generator.SHARED_SEED), torch.tensor(0), shape, normal)
 
 
-def _seed() -> None:
-    torch.default_generator.manual_seed(0)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(0)
-
-
-class _Reseeding(private.TorchDispatchMode):
+class _Reseeding(OwnDraws):
     """Conversion drops unused draws, reorders the rest and changes layouts, so each draw starts afresh."""
 
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(
-        self,
-        op: private.OpOverload,
-        types: Sequence[type],
-        args: Sequence[torch.Tensor] = (),
-        kwargs: Mapping[str, object] | None = None,
+    def draw(
+        self, op: private.OpOverload, args: Sequence[torch.Tensor], kwargs: Mapping[str, object]
     ) -> object:
-        kwargs = kwargs or {}
-        if isinstance(op, private.HigherOrderOperator):  # which runs its bodies outside of this mode
-            return op(*(self._around(arg) if callable(arg) else arg for arg in args), **kwargs)
-        if not isinstance(op, private.OpOverload) or not (may_draw(op) or op.namespace != "aten"):
-            return op(*args, **kwargs)
-        _seed()
+        self.reseed()
         if not may_draw(op):
-            return op(*args, **kwargs)
+            return super().draw(op, args, kwargs)
         if op in DEFINITIONS and kwargs.get("generator") is None:
             result = _defined(op, args, kwargs)
         else:
-            result = op(*private.tree_map_only(torch.Tensor, torch.Tensor.contiguous, args), **kwargs)
+            result = super().draw(
+                op, private.tree_map_only(torch.Tensor, torch.Tensor.contiguous, args), kwargs
+            )
         return args[0].copy_(result) if written_arguments(op) == ("self",) else result
-
-    def _around(self, body: Callable[..., object]) -> Callable[..., object]:
-        def run(*operands: torch.Tensor) -> object:
-            with _Reseeding():
-                return body(*operands)
-
-        return run
 
 
 def _defined(

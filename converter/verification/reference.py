@@ -1,4 +1,9 @@
-"""The results that a conversion is held to: the user's model in eager PyTorch."""
+"""The results that a conversion is held to: the user's model in eager PyTorch.
+
+It is the user's own object that is called, and restored afterwards. A copy is used only where that object
+would have to change under other threads' feet: to leave training mode, half precision or its device. If the
+model can tell a copy from itself, it is borrowed even then (see `capture/model/identity.py`).
+"""
 
 from __future__ import annotations
 
@@ -10,12 +15,13 @@ from typing import Protocol
 import torch
 from torch import nn
 
-from ..capture import Inputs, private_copy, run_eagerly
+from ..capture import Inputs, as_it_is, private_copy, run_eagerly
 from ..core.errors import InputError, VerificationError
 from ..core.program import Method
 from ..ir.calling import structure
 from ..ir.compat import private
 from ..ir.graph import HALF_DTYPES
+from ..passes.evaluate import widen
 from .rounding import Rounding
 
 Tensors = dict[str, torch.Tensor]
@@ -53,13 +59,15 @@ class Eager:
         return self._run(tensors, rounding, torch.device("cpu"))
 
     def _run(self, tensors: Tensors, rounding: Rounding | None, device: torch.device) -> Tensors:
-        model = private_copy(self._model).to(device)
-        # Half-precision weights are exact in fp32, where PyTorch gives the result that both aim for.
-        if any(t.dtype in HALF_DTYPES for t in (*model.parameters(), *tensors.values())):
-            wide = {name: t.float() if t.dtype in HALF_DTYPES else t for name, t in tensors.items()}
+        halves = any(t.dtype in HALF_DTYPES for t in (*self._model.parameters(), *tensors.values()))
+        if not halves and (own := as_it_is(self._model, device)) is not None:
+            return self._outputs(own, tensors, rounding, device)
+        if halves:  # They are exact in fp32, where PyTorch gives the result that both aim for.
+            wide = {name: t.to(widen(t.dtype)) for name, t in tensors.items()}
             with contextlib.suppress(InputError):  # the model casts to half precision itself
-                return self._outputs(private_copy(self._model).to(device).float(), wide, rounding, device)
-        return self._outputs(model, tensors, rounding, device)
+                model = private_copy(self._model, device=device, floats=widen)
+                return self._outputs(model, wide, rounding, device)
+        return self._outputs(private_copy(self._model, device=device), tensors, rounding, device)
 
     def _outputs(
         self, model: nn.Module, tensors: Tensors, rounding: Rounding | None, device: torch.device

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from ..capture import private_copy
+from ..capture import mark_altered, private_copy
 from ..passes.swappable import named_weights
 from .reference import Tensors
 
@@ -17,6 +17,7 @@ _SPREAD, _FROM_ZERO = 0.1, 0.02
 def with_other_weights(model: nn.Module, swappable: Mapping[str, str]) -> tuple[nn.Module, Tensors]:
     """A copy of the model in which these floats have moved a little, and their new values."""
     model, generator = private_copy(model), torch.Generator().manual_seed(0)
+    mark_altered(model)
     weights = named_weights(model)
     moved: Tensors = {}
     for name, port in swappable.items():

@@ -220,15 +220,15 @@ def test_a_hook_that_closes_over_the_model_reaches_its_copy():
     assert_matches(m, model, torch.randn(2, 3))
 
 
-def test_a_hook_that_reaches_the_model_from_outside_is_refused():
+def test_a_hook_may_reach_the_model_from_outside():
     model = Features().eval()
     outside = types.SimpleNamespace(model=model)
     model.body[0].register_forward_hook(lambda _, args, y: outside.model.found.update(first=y))
     model(torch.ones(2, 3))
     before = model.found["first"]
-    with pytest.raises(ConversionError, match="from outside it"):
-        to_trt(model, (2, 3))
+    m = to_trt(model, (2, 3))
     assert model.found["first"] is before
+    assert_matches(m, model, torch.randn(2, 3))
 
 
 def test_a_patched_forward_runs_in_eval_mode():
@@ -281,11 +281,10 @@ def test_hooks_on_a_wrapper_are_not_dropped():
         to_trt(model, (2, 3))
 
 
-def test_a_model_that_cannot_be_copied_says_so():
+def test_a_model_need_not_be_one_that_deepcopy_takes():
     model = nn.Linear(3, 3).eval()
     model.register_forward_hook(functools.partial(lambda lock, *rest: None, threading.Lock()))
-    with pytest.raises(ConversionError, match="deepcopy fails"):
-        to_trt(model, (2, 3))
+    assert_matches(to_trt(model, (2, 3)), model, torch.randn(2, 3))
 
 
 def test_a_traced_graph_refuses_literals_that_it_was_not_traced_for():

@@ -13,7 +13,17 @@ from torch import nn
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ...backend.support import Support
-from ...capture import AbstractValue, Adapter, Reader, as_input, on_cpu, private_copy, read_inputs
+from ...capture import (
+    AbstractValue,
+    Adapter,
+    Reader,
+    as_input,
+    on_cpu,
+    private_copy,
+    read_inputs,
+    restoring,
+    running,
+)
 from ...core.aliases import Raw
 from ...core.errors import CaptureError, ConversionError, InputError, VerificationError
 from ...core.options import QUANTIZED, Options
@@ -114,13 +124,13 @@ def _divide(model: Raw, sizes: Generation, options: Options) -> tuple[CacheLayou
     model = private_copy(model, announce=True)
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(options.precision, model.dtype)
     source = _source(model, sizes) if model.config.is_encoder_decoder else None
-    with torch.no_grad(), on_cpu():
-        layout, found = _probe(model, sizes, source, dtype)
-        parts = _parts(model, layout, source, found)
+    with torch.no_grad(), on_cpu(), running(model) as (called, _), restoring(called):
+        layout, found = _probe(called, sizes, source, dtype)
+        parts = _parts(called, layout, source, found)
         _check_last_position(parts["decoder"], layout)
         if options.verify:
-            _check_against(model, layout, parts, source)
-    return layout, parts
+            _check_against(called, layout, parts, source)
+    return layout, _parts(model, layout, source, found)
 
 
 def _source(model: Raw, sizes: Generation) -> Input:

@@ -125,7 +125,7 @@ def _replaces_input(node: fx.Node) -> bool:
 
 
 def _check_inputs(node: fx.Node, values: Mapping[fx.Node, Value]) -> None:
-    if why := meta.UNPADDED.get(node):
+    if why := meta.REFUSED.get(node):
         raise Unsupported(why)
     for source in node.all_input_nodes:
         if isinstance(values[source], _Absent):

@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -266,9 +265,8 @@ class PathExplorer(ShapeOracle):
         if self.replaying:
             self._end(_unrepeatable(place))
         if from_data(condition):
-            if re.match(r"while\b", place.code):
-                self._end(depends_on_data(place))
-            example = place.code.startswith("assert") or "_check" in place.code or "_assert" in place.code
+            # Only a guess at which arm raises, to save a run. Both are traced in any case.
+            example = "assert" in place.code or "_check" in place.code
         preferred = condition if example else sympy.Not(condition)
         if self.by_example(self.guards.names[s] for s in condition.free_symbols & self.guards.names.keys()):
             return super().branch(condition, example)

@@ -135,7 +135,8 @@ class Terms:
     def _value(self, node: fx.Node) -> Raw:
         if node.op != "get_attr" or not isinstance(found := self.tape.value_of(node), torch.Tensor):
             return val(node)
-        return self.tape.fake_mode.from_tensor(found, static_shapes=True)
+        with private.disable_current_modes(), private.DisableTorchFunction():  # a view is made anew
+            return self.tape.fake_mode.from_tensor(found, static_shapes=True)
 
     def older(self, arm: Arm, node: fx.Node) -> Raw:
         """The term for a node from before the branch, or the expression if the node is a number."""

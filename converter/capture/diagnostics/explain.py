@@ -16,6 +16,7 @@ from ...core.text import dtype_name
 from ...ir.compat import private
 from ...ir.compat.patches import plain_transformers
 from ...ir.meta import Origin
+from ..effects.abstract_text import without_marks
 from ..effects.abstract_value import Read
 from ..effects.call_invariance import Calls
 from ..effects.side_effects import NotFollowed, call
@@ -24,6 +25,7 @@ from ..inputs.spec import Inputs
 from ..make_fx.cuda_on_cpu import on_cpu
 from ..make_fx.source_location import user_line
 from ..model.clone import private_copy
+from ..model.identity import running
 
 _DATA_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
 
@@ -48,11 +50,11 @@ def _or_keep(place: Origin) -> str:
     return f"\nOr keep that module in PyTorch, with fallback=[{place.module!r}]." if place.module else ""
 
 
-def explain(error: Exception, model: nn.Module, inputs: Inputs) -> ConversionError:
-    """The error to raise for `error`, which tracing `model` raised."""
+def explain(error: Exception, traced: nn.Module, model: nn.Module, inputs: Inputs) -> ConversionError:
+    """The error to raise for `error`, which came from `traced` as it was traced in place of `model`."""
     if changed := private.explain(error):
         return changed
-    place = locate(error, model)
+    place = locate(error, traced)
     if isinstance(error, Read):
         return NotFollowed(list(error.args), place if place.file else "")
     if DataDependent.is_cause(error):
@@ -68,7 +70,7 @@ def explain(error: Exception, model: nn.Module, inputs: Inputs) -> ConversionErr
         return CaptureError(summary(error))
     # Fake tensors word their errors badly. If the inputs are at fault, PyTorch itself says it better.
     try:
-        run_eagerly(private_copy(model, separate=True), inputs, inputs.examples(inputs.sizes("opt")))
+        run_eagerly(private_copy(model, separate=True), inputs, inputs.examples(inputs.modest_sizes()))
     except InputError as bad_input:
         return bad_input
     return CaptureError(
@@ -94,23 +96,22 @@ def run_eagerly(
     device = contextlib.nullcontext() if any(t.is_cuda for t in tensors.values()) else on_cpu()
     try:
         with (
-            restoring(model),
+            running(model) as (called, _),
+            restoring(called),
             torch.set_grad_enabled(grad),
             plain_transformers(),
             device,
             mode or contextlib.nullcontext(),
         ):
-            return call(model, model, inputs, tensors, None)
+            return call(called, called, inputs, tensors, None)
     except private.UnknownTorch:
         raise
     except Exception as error:
-        if (
-            "does not require grad" in str(error) and not grad
-        ):  # it calls autograd, and counts on that being on
+        if "does not require grad" in str(error) and not grad:  # it calls autograd, and counts on that
             return run_eagerly(model, inputs, tensors, mode, grad=True)
         given = ", ".join(f"{name}: {tuple(t.shape)} {dtype_name(t.dtype)}" for name, t in tensors.items())
         raise InputError(
-            f"The model fails in PyTorch itself on these inputs ({given}) {locate(error, model)}\n"
+            f"The model fails in PyTorch itself on these inputs ({given}) {locate(error, called)}\n"
             f"{summary(error)}\nCheck the rank, sizes and dtype in input_shape. "
             "Where values matter, give a real tensor, or Input(..., example=tensor)."
         ) from None
@@ -128,4 +129,4 @@ def locate(error: BaseException, model: nn.Module) -> Origin:
 
 
 def summary(error: Exception) -> str:
-    return f"{type(error).__name__}: " + str(error).strip().split("\n\n")[0][:600]
+    return f"{type(error).__name__}: " + without_marks(str(error)).strip().split("\n\n")[0][:600]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextvars
 import numbers
 import operator
 import re
 import sys
 import threading
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from ...ir.compat import private
+from ..make_fx.source_location import asked_by_model
 
 #: Where a condition is tested: a function's file, and the instruction in it.
 Site = tuple[str, int, int]
@@ -31,6 +34,10 @@ class Reader:
         self.holding: frozenset[Site] = frozenset()
         self.asked: set[Site] = set()
         self.reads: list[Read] = []
+
+
+#: Within a trace, the `TextWatcher` that follows the text which the model makes of abstract values.
+WATCHER: contextvars.ContextVar[Any] = contextvars.ContextVar("watcher", default=None)
 
 
 class AbstractValue:
@@ -79,7 +86,10 @@ class AbstractValue:
         return site in self._reader.holding
 
     def __format__(self, spec: str) -> str:
-        return "unknown"
+        return _text_of(self, sys._getframe(1))
+
+    def __repr__(self) -> str:
+        return _text_of(self, sys._getframe(1))
 
     @classmethod
     def __torch_function__(
@@ -89,6 +99,11 @@ class AbstractValue:
         if _WRITES.search(func.__name__) or "out" in (kwargs or {}):
             own._read()
         return own._derived()
+
+
+def _text_of(value: AbstractValue, frame: types.FrameType) -> str:
+    watcher = WATCHER.get() if asked_by_model(frame) else None
+    return watcher.mark("?", value._name, value._reader, frame) if watcher else "?"
 
 
 def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[AbstractValue, object], object]:

@@ -34,6 +34,7 @@ from ...ir.graph import SYMBOLIC, same_shape
 from ...ir.guards import Guards, Sizes
 from ..inputs.spec import Inputs
 from . import containers, side_effects
+from .abstract_text import settle_texts
 from .abstract_value import AbstractValue, Reader, Site
 from .containers import ABSENT
 from .snapshot import Change, Entry, Heap
@@ -206,6 +207,7 @@ class _LaterCalls(Calls):
             (point, holding), heap = todo.popleft(), Heap(self.model)
             widening.reader.holding, widening.reader.asked = holding, set()
             self.proof.claims.append((first[point], run(point)))
+            settle_texts()
             if widening.reader.reads:
                 raise widening.reader.reads[0]
             if widening.after(heap, repeated=point == last):

@@ -206,18 +206,3 @@ def _past_cache(cached: Raw) -> Callable[..., Raw]:
 
 def _flat(value: object) -> list[object]:
     return [leaf for item in value for leaf in _flat(item)] if isinstance(value, tuple) else [value]
-
-
-def check_within_copy(original: nn.Module, effects: Effects) -> None:
-    """Refuse a model whose copy writes to the `original`, as a hook with a global reference does.
-
-    The copy would never see those writes, and so verification would not notice that they are missing.
-    """
-    outside = [change for change in effects.changes if not change.holder.owned]
-    own = {id(holder.target): holder for holder in Heap(original, outside=False).holders} if outside else {}
-    if names := [own[id(c.holder.target)].name_of(c.key) for c in outside if id(c.holder.target) in own]:
-        raise CaptureError(
-            f"The model writes to {', '.join(map(repr, names[:5]))} through a reference from outside it, "
-            "such as a global variable in a hook.\nConversion works on a copy of the model, which would "
-            "miss that. Make the hook a method of the model, or remove it."
-        )

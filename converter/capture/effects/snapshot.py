@@ -16,7 +16,8 @@ import numbers
 import random
 import sys
 import types
-from collections.abc import Hashable, Iterator, Mapping
+import weakref
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,7 +41,7 @@ _OPAQUE |= {"IPython", "ipykernel", "pytest", "_pytest", "pluggy", "tqdm", "matp
 _HOLDING = {"types", "collections", "argparse", "queue", "_thread", "weakref"}
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_MEMBERS = ("_modules", "_parameters", "_buffers")
+MEMBERS = ("_modules", "_parameters", "_buffers")
 _BOOKKEEPING = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"training"}
 _SEQUENCES = (list, collections.deque, bytearray, array.array)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -86,7 +87,10 @@ class Heap:
         self.traced = False
         #: The fake tensors and symbolic numbers among those.
         self.fakes: list[object] = []
+        #: The functions that were reached, but for those of PyTorch and of Python's library.
+        self.functions: list[types.FunctionType] = []
         self._seen: dict[int, object] = {}
+        self._tables: set[int] = set()
         self._labels: set[str] = set()
         self._names = {"forward", *_IMPLICIT}
         self._unnamed: dict[str, list[tuple[str, object]]] = {}
@@ -124,6 +128,22 @@ class Heap:
             for key, value in before.items()
             if id(value.__self__ if isinstance(value, methods) else value) in wanted
         ]
+
+    def mentioned(self, ids: Collection[int]) -> set[int]:
+        """Which of the objects with these ids are held, or have their id held, but by a module's tables."""
+        tables = [id(holder.target) in self._tables for holder in self.holders]
+        parts: list[object] = [value for value in self._seen.values() if type(value) in (tuple, frozenset)]
+        for before, is_table in zip(self._before, tables):
+            parts += () if is_table else (*before, *before.values())
+        found = set()
+        for part in parts:
+            if type(part) in (tuple, frozenset):
+                parts += part
+            elif issubclass(type(part), weakref.ref):
+                parts.append(part())
+            found.add(part if type(part) is int else id(part))
+        owners = (value.__self__ for value in self._seen.values() if type(value) is types.MethodType)
+        return {key for key in (*found, *map(id, owners)) if key in ids}
 
     def changes(self) -> list[Change]:
         found = []
@@ -181,9 +201,10 @@ class Heap:
         self._hold(containers.Members, name, attributes, follow=False)
         prefix = f"{name}." if name else ""
         for key, item in attributes.items():
-            if key in _MEMBERS and isinstance(item, dict):
+            if key in MEMBERS and isinstance(item, dict):
                 if id(item) not in self._seen:  # modules may share them
                     self._seen[id(item)] = item
+                    self._tables.add(id(item))
                     self._hold(containers.Members, name, item)
             elif (key not in _BOOKKEEPING or key in _HOOKS) and type(item) not in _ATOMS:
                 self._queue.append((prefix + key, item))
@@ -233,6 +254,7 @@ class Heap:
             inner = (containers.Cell(variable, cell, False).read().get(None) for variable, cell in cells)
             self._queue.extend((name, item) for item in inner if callable(item))
             return
+        self.functions.append(function)
         for variable, cell in cells:
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
@@ -266,10 +288,14 @@ class Heap:
 def restoring(model: nn.Module) -> Iterator[Heap]:
     """Undo what the block does to the model's attributes, and to the objects in them."""
     heap = Heap(model, outside=False)
+    weights = [(tensor, tensor.data) for tensor in (*model.parameters(), *model.buffers())]
     try:
         yield heap
     finally:
         heap.restore()
+        for tensor, data in weights:
+            if storage(tensor) != storage(data):
+                tensor.data = data
 
 
 def same(a: Raw, b: Raw) -> bool:

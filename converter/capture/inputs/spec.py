@@ -37,6 +37,12 @@ class Inputs:
         each = [{name: getattr(extent, which) for name, extent in axes.items()} for axes in self.ranges]
         return each[0] if which == "opt" else (min if which == "min" else max)(each, key=_volume)
 
+    def modest_sizes(self) -> dict[str, int]:
+        """Sizes that are cheap to run: those of the examples, else `opt` unless that is `max`, else `min`."""
+        given = {name: spec.example for name, spec in self.tensors.items() if spec.example is not None}
+        usual = {name: r.min if r.opt == r.max else r.opt for name, r in self.ranges[0].items()}
+        return usual | self.sizes_in(given)
+
     @property
     def ranges(self) -> tuple[dict[str, Range], ...]:
         return self.profiles or (self.axes,)

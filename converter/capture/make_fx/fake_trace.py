@@ -10,7 +10,7 @@ import contextlib
 import functools
 import keyword
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import torch
 from torch import fx, nn
@@ -21,7 +21,7 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from ...core.errors import CaptureError
 from ...core.text import unique
 from ...ir import meta
-from ...ir.compat import private
+from ...ir.compat import patches, private
 from ...ir.graph import attribute, empty_fake, new_module, origin, val
 from ...ir.transforms.checkpoint import switches_mode
 from ..inputs.spec import Inputs
@@ -35,13 +35,16 @@ def innermost_module(stack: Mapping[str, tuple[str, object]]) -> str:
     return f"{[*stack.values()][-1][0]}".partition(_PREFIX)[2] if stack else ""
 
 
-def fake_trace(wrapper: nn.Module, inputs: Inputs) -> fx.GraphModule:
-    """`wrapper` takes the tensors of `inputs`, and returns a tuple of tensors."""
+def fake_trace(wrapper: nn.Module, inputs: Inputs, in_place: Container[int] = ()) -> fx.GraphModule:
+    """`wrapper` takes the tensors of `inputs`, and returns a tuple of tensors.
+
+    The weights whose ids are `in_place` stay the objects that they are, and are traced as constants.
+    """
     with private.unset_fake_temporarily(), torch.inference_mode(False), torch.no_grad():
         env = ShapeEnv(tracked_fakes=[], trace_asserts=True)
         with private.functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             mode = private.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, export=True)
-        weights, examples = _Weights(wrapper, mode), _examples(inputs, mode)
+        weights, examples = _Weights(wrapper, mode, in_place), _examples(inputs, mode)
 
         def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
             weights.track()
@@ -104,7 +107,7 @@ def _as_in_export(mode: private.FakeTensorMode) -> Iterator[None]:
         ),
         private.override_builtins(),
         private.ignore_backend_decomps(),
-        private.exporting(),
+        patches.exporting(),
     ):
         yield
 
@@ -112,8 +115,8 @@ def _as_in_export(mode: private.FakeTensorMode) -> Iterator[None]:
 class _Weights:
     """The tensors in a module's attributes. Parameters and buffers are placeholders while it is traced."""
 
-    def __init__(self, root: nn.Module, mode: private.FakeTensorMode) -> None:
-        self.mode = mode
+    def __init__(self, root: nn.Module, mode: private.FakeTensorMode, in_place: Container[int]) -> None:
+        self.mode, self._lent = mode, in_place
         modules = [(f"{path}.".removeprefix(_PREFIX), module) for path, module in root.named_modules()]
         self.slots = [
             (prefix, tables(module), key, tensor)
@@ -126,8 +129,11 @@ class _Weights:
         self.names: dict[int, str] = {}
         self.fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         for prefix, _, key, tensor in self.slots:
-            if id(tensor) not in self.names:
+            if id(tensor) in in_place:
+                self.names.setdefault(id(tensor), prefix + key)
+            elif id(tensor) not in self.names:
                 self._add(prefix + key, tensor, mode.from_tensor(tensor, static_shapes=True))
+        self.slots = [slot for slot in self.slots if id(slot[-1]) not in in_place]
         for prefix, module in modules:
             for key, value in vars(module).items():
                 if isinstance(value, torch.Tensor):
@@ -195,8 +201,9 @@ class _Weights:
             raise RuntimeError("A tensor was computed where the tracer does not see it")
         with graph.inserting_before(before):
             name = self.names.get(id(tensor), f"lifted_tensor_{len(self.nodes) - len(self.fakes)}")
-            node = graph.create_node("placeholder", name)
-        self.nodes[node] = tensor = tensor.data if isinstance(tensor, nn.Parameter) else tensor
+            node, lent = graph.create_node("placeholder", name), id(tensor) in self._lent
+        # A tensor that the user's model has lent gets its own data back after the trace.
+        self.nodes[node] = tensor = tensor.data if isinstance(tensor, nn.Parameter) or lent else tensor
         meta.VAL.set(node, fake := self.mode.from_tensor(tensor, static_shapes=True))
         fake.constant = tensor
         return node

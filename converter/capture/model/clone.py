@@ -1,4 +1,8 @@
-"""A copy of the user's model that conversion is free to put in eval mode and run on the CPU."""
+"""A copy of the user's model that conversion is free to put in eval mode and run on the CPU.
+
+Other threads may go on using the model meanwhile. The copy is made attribute by attribute, so a class's own
+`__getstate__` or `__deepcopy__` has no say in it. What the copy cannot stand in for is in `identity.py`.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import copy
 import functools
 import operator
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,18 +19,28 @@ from torch import nn
 
 from ...core.errors import InputError, warn
 from ...ir.compat import private
-from . import from_torchao
+from . import from_torchao, identity
 from .fake_quant import freeze_quantizers
 from .torchscript import stand_ins
 
-_COPIED = (nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
-#: Each module has a dozen empty ones, which `deepcopy` is slow to make.
-_HOOK_TABLES = (collections.OrderedDict, set)
-_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+#: A module's own tables, of members and of hooks. Every copy gets new ones.
+_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))}
+_CONTAINERS = (dict, list, tuple, set, collections.deque)
 
 
-def private_copy(model: nn.Module, announce: bool = False, separate: bool = False) -> nn.Module:
-    """`model` in eval mode on the CPU. Weights that are already there are shared, unless `separate`."""
+def private_copy(
+    model: nn.Module,
+    announce: bool = False,
+    separate: bool = False,
+    own_containers: bool = False,
+    device: torch.device | str = "cpu",
+    floats: Callable[[torch.dtype], torch.dtype] = lambda dtype: dtype,
+) -> nn.Module:
+    """`model` in eval mode on `device`, with each float tensor in the dtype that `floats` gives for its own.
+
+    Weights that need no change are shared with the model, unless `separate`. So are lists and dicts that hold
+    no part of it, unless `own_containers`, which suits a copy that outlives the conversion.
+    """
     model = _unwrapped(model)
     scripts = stand_ins(model)
     modules = [
@@ -36,31 +50,21 @@ def private_copy(model: nn.Module, announce: bool = False, separate: bool = Fals
     training = any(module.training for module in modules)
     # A module with its own train() may merge weights in place when it is switched.
     separate |= training and any(type(module).train is not nn.Module.train for module in modules)
-    memo: dict[int, Any] = {**from_torchao.unpacked(model)}
+    move = functools.partial(_moved, device=device, floats=floats, separate=separate)
+    copier = _Copier(move, own_containers)
     with torch.inference_mode(False):  # the tracer cannot take weights that were made in that mode
-        for value in _attributes(map(vars, modules)):
-            if type(value) in _HOOK_TABLES and not value and not getattr(value, "__dict__", None):
-                memo.setdefault(id(value), type(value)())
-            elif id(value) not in memo and not isinstance(value, _COPIED):
-                memo[id(value)] = _on_cpu(value, separate) if isinstance(value, torch.Tensor) else value
-    try:
-        memo.update({key: copy.deepcopy(stand_in, memo) for key, stand_in in scripts.items()})
-        made = copy.deepcopy(model, memo)
-    except (TypeError, RuntimeError) as error:
-        raise InputError(
-            f"Conversion works on a copy of the model, and copy.deepcopy fails on it: {error}. "
-            "Remove the hook or attribute that holds that object."
-        ) from None
-    for module in made.modules():
-        _rebind_within(vars(module), memo)
-    freeze_quantizers(made)
+        copier.made |= (unpacked := from_torchao.unpacked(model))
+        copier.made |= {key: copier.copy(stand_in) for key, stand_in in scripts.items()}
+        made = copier.copy(model)
+    frozen = freeze_quantizers(made)
     from_torchao.install(made)
+    identity.relate(made, copier.pairs, altered=bool(training or frozen or scripts or unpacked))
     if training:
         try:
             made.eval()
         except NotImplementedError:  # torch.export's modules, whose mode is in their graph
             return made
-        if announce and "eval" not in vars(model):  # a copy of such a module may lose that method
+        if announce and "eval" not in vars(model):
             warn(
                 "The model is in training mode. It is converted as in eval mode, and left as it is. "
                 "Call model.eval() first to silence this."
@@ -82,72 +86,89 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return _unwrapped(inner)
 
 
-def _attributes(tables: Iterable[dict[str, Any]]) -> Iterator[Any]:
-    """Their values, and what those hold in up to three levels of containers."""
-    containers: Iterable[Any] = tables
-    for _ in range(4):
-        found = [
-            value for each in containers for value in (each.values() if isinstance(each, dict) else each)
-        ]
-        yield from found
-        containers = [value for value in found if isinstance(value, (dict, list, tuple)) and len(value)]
+class _Copier:
+    """Copies modules and tensors, and the containers and bound methods that hold any. All else is shared."""
+
+    def __init__(self, move: Callable[[torch.Tensor], torch.Tensor], all_containers: bool) -> None:
+        self._move, self._all_containers = move, all_containers
+        #: The copy of each object, by the object's id.
+        self.made: dict[int, Any] = {}
+        #: Each object that was copied, with its copy.
+        self.pairs: list[tuple[Any, Any]] = []
+
+    def copy(self, value: Any, always: bool = False) -> Any:
+        if id(value) in self.made:
+            return self.made[id(value)]
+        kind = type(value)  # proxies answer `isinstance` by running code
+        if issubclass(kind, nn.Module):
+            return self._module(value)
+        if issubclass(kind, torch.Tensor):
+            made = self._move(value)
+        elif issubclass(kind, _CONTAINERS):
+            self.made[id(value)] = value  # in case it holds itself
+            made = self._container(value, always or self._all_containers)
+        elif kind is types.MethodType:
+            owner = self.copy(value.__self__)
+            made = value if owner is value.__self__ else types.MethodType(value.__func__, owner)
+        elif kind is functools.partial:
+            parts = (value.func, value.args, value.keywords)
+            made = value
+            if not all(map(operator.is_, parts, new := [*map(self.copy, parts)])):
+                made = functools.partial(new[0], *new[1], **new[2])
+                vars(made).update(vars(value))
+        else:
+            return value
+        self.made[id(value)] = made
+        if made is not value:
+            self.pairs.append((value, made))
+        return made
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        if isinstance(module, torch.jit.ScriptModule):  # one that is no child, or it would have a stand-in
+            return module
+        made = self.made[id(module)] = object.__new__(type(module))
+        self.pairs.append((module, made))
+        for name, value in vars(module).items():
+            if name != "_compiled_call_impl":  # from `module.compile()`
+                vars(made)[name] = self.copy(value, always=name in _TABLES)
+        return made
+
+    def _container(self, container: Any, always: bool) -> Any:
+        if not container and type(container) in (dict, collections.OrderedDict, set):
+            return type(container)() if always else container
+        items = list(dict.items(container)) if isinstance(container, dict) else None
+        parts = list(container) if items is None else [part for item in items for part in item]
+        new = [self.copy(part) for part in parts]
+        wanted = always and type(container).__module__ in ("builtins", "collections")
+        if all(map(operator.is_, parts, new)) and (not wanted or isinstance(container, tuple)):
+            return container
+        if isinstance(container, tuple):
+            return tuple.__new__(type(container), new)
+        made = copy.copy(container)
+        base: Any = next(kind for kind in (collections.OrderedDict, *_CONTAINERS) if isinstance(made, kind))
+        base.clear(made)
+        if items is None:
+            (base.update if base is set else base.extend)(made, new)
+        for key, value in zip(new[::2], new[1::2]) if items else ():
+            base.__setitem__(made, key, value)
+        return made
 
 
-def _rebind_within(container: Any, memo: dict[int, Any], depth: int = 0) -> None:
-    for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
-        if isinstance(value, _FUNCTIONS):
-            if (rebound := _rebound(value, memo)) is not value:
-                container[key] = rebound
-        elif isinstance(value, (dict, list)) and depth < 3 and len(value):
-            _rebind_within(value, memo, depth + 1)
-
-
-def _rebound(value: Any, memo: dict[int, Any], within: tuple[Any, ...] = ()) -> Any:
-    """`deepcopy` shares functions, so a hook that closes over the model would reach into the original."""
-    if not isinstance(value, _FUNCTIONS) or any(value is outer for outer in within):
-        return memo.get(id(value), value)
-    if isinstance(value, types.MethodType):
-        parts = [value.__func__, value.__self__]
-    elif isinstance(value, functools.partial):
-        parts = [value.func, *value.args, *value.keywords.values()]
-    else:
-        parts = [*map(_contents, value.__closure__ or ()), *(value.__defaults__ or ())]
-    new = [_rebound(part, memo, (*within, value)) for part in parts]
-    if all(map(operator.is_, parts, new)):
-        return value
-    if isinstance(value, types.MethodType):
-        return types.MethodType(*new)
-    if isinstance(value, functools.partial):
-        count = 1 + len(value.args)
-        made: Any = functools.partial(new[0], *new[1:count], **dict(zip(value.keywords, new[count:])))
-    else:
-        cells = tuple(
-            cell if now is before else memo.setdefault(id(cell), types.CellType(now))
-            for cell, before, now in zip(value.__closure__ or (), parts, new)
-        )
-        defaults = tuple(new[len(cells) :])
-        made = types.FunctionType(value.__code__, value.__globals__, value.__name__, defaults, cells)
-        made.__kwdefaults__ = value.__kwdefaults__
-    vars(made).update(vars(value))
-    return made
-
-
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # a variable that was never assigned
-        return None
-
-
-def _on_cpu(tensor: torch.Tensor, separate: bool) -> torch.Tensor:
+def _moved(
+    tensor: torch.Tensor,
+    device: torch.device | str,
+    floats: Callable[[torch.dtype], torch.dtype],
+    separate: bool,
+) -> torch.Tensor:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise InputError(
             "The model has weights without values (lazy modules, or the meta device). "
             "Load its weights, or call it once, before converting."
         )
-    moved = tensor.detach().to("cpu", copy=separate or tensor.is_inference())
+    dtype = floats(tensor.dtype) if tensor.is_floating_point() else tensor.dtype
+    moved = tensor.detach().to(device, dtype, copy=separate or tensor.is_inference())
     moved = nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
     if type(moved) in (torch.Tensor, nn.Parameter):  # a model may hang a scale on a weight
         for key, held in vars(tensor).items():
-            vars(moved)[key] = held.to("cpu", copy=separate) if isinstance(held, torch.Tensor) else held
+            vars(moved)[key] = held.to(device, copy=separate) if isinstance(held, torch.Tensor) else held
     return moved

@@ -10,11 +10,24 @@ from torch import nn
 _PARTS = ("fake_quant_enabled", "activation_post_process", "scale", "zero_point", "ch_axis")
 
 
-def freeze_quantizers(model: nn.Module) -> None:
-    """They branch on flags held in tensors, and go on observing in eval mode. `model` is a private copy."""
-    for module in model.modules():
-        if all(hasattr(module, part) for part in _PARTS) and "forward" not in vars(module):
-            module.forward = functools.partial(_quantize, module, bool(module.fake_quant_enabled))
+def freeze_quantizers(model: nn.Module) -> bool:
+    """They branch on flags held in tensors, and go on observing in eval mode. `model` is a private copy.
+
+    Returns whether there were any.
+    """
+    found = [module for module in _quantizers(model) if "forward" not in vars(module)]
+    for module in found:
+        module.forward = functools.partial(_quantize, module, bool(module.fake_quant_enabled))
+    return bool(found)
+
+
+def observing(model: nn.Module) -> int:
+    """How many quantizers would go on changing their scales in PyTorch."""
+    return sum(bool(getattr(module, "observer_enabled", False)) for module in _quantizers(model))
+
+
+def _quantizers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if all(hasattr(module, part) for part in _PARTS)]
 
 
 def _quantize(module: nn.Module, enabled: bool, x: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from ...ir.analysis.layout_dependence import contiguity, view_condition
 from ...ir.compat import private
 from ...ir.extensions import trace_as
-from ...ir.graph import SYMBOLIC, statically_known
+from ...ir.graph import SYMBOLIC, smallest, statically_known, val
 from ...ir.symbolic.shape_env import ShapeOracle, expression_of, from_data
 from . import autograd, packed_sequence
 from .fft import frequencies, istft, to_length
@@ -210,6 +210,45 @@ def _nansum(input: torch.Tensor, dim: Any = None, *rest: Any, **options: Any) ->
 def _masked_select(input: torch.Tensor, mask: torch.Tensor, **rest: Any) -> Any:
     """PyTorch bounds the result by the size of `input`, which a larger mask exceeds."""
     return NotImplemented if rest else torch.masked_select(*torch.broadcast_tensors(input, mask))
+
+
+@_instead_of(torch.diff, torch.Tensor.diff)
+def _diff(input: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    """PyTorch compares `n` with the length, which may depend on data."""
+    if not input.ndim or not from_data(expression_of(input.shape[dim])) or n < 1:
+        return NotImplemented
+    x = torch.cat([part for part in (prepend, input, append) if part is not None], dim).movedim(dim, 0)
+    for _ in range(n):
+        x = x[1:] ^ x[:-1] if x.dtype is torch.bool else x[1:] - x[:-1]
+    return x.movedim(0, dim)
+
+
+@_instead_of(torch.cdist)
+def _cdist(x1: torch.Tensor, x2: torch.Tensor, p: float = 2.0, compute_mode: str = "") -> Any:
+    """PyTorch chooses a method by the numbers of points, and fails to trace a batch that may be 1."""
+    sizes = [size for size in (*x1.shape, *x2.shape) if _dynamic(size)]
+    if not sizes or any(from_data(expression_of(size)) for size in sizes):
+        return NotImplemented
+    return torch.ops.aten._cdist_forward.default(x1, x2, float(p), None)
+
+
+class _Branch(torch.nn.Module):
+    """A call of its own, so that the arms are merged where it ends."""
+
+    def forward(self, pred: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+        return if_true(*operands) if pred else if_false(*operands)
+
+
+@trace_as(torch.cond)
+def _cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    """Dynamo, which traces the arms, takes a dynamic size to be at least 2. A plain `if` does not."""
+    if torch.compiler.is_dynamo_compiling() or (mode := get_proxy_mode()) is None:
+        return NotImplemented
+    given = val(list(mode.tracer.graph.find_nodes(op="placeholder")))
+    sizes = [size for x in given if isinstance(x, torch.Tensor) for size in x.shape if _dynamic(size)]
+    if all(smallest(size) >= 2 for size in sizes):
+        return NotImplemented
+    return _Branch()(pred, true_fn, false_fn, operands)
 
 
 @_instead_of(torch.narrow, torch.Tensor.narrow)

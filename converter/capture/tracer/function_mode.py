@@ -22,7 +22,7 @@ from ..make_fx.cuda_on_cpu import CudaOnCpu
 from ..make_fx.source_location import is_the_users, line_of
 from ..normalize.explicit_fp32 import DtypeReads
 from ..overrides import meta_kernels
-from .python_reads import ON_VALUES, Reads
+from .python_reads import ON_VALUES, Questions, Reads
 from .weight_values import READS, WeightValues
 
 _DYNAMO = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "")
@@ -55,10 +55,10 @@ def _fails_on_real_tensors(func: Callable[..., Any], given: Any) -> bool:
 
 
 class TracingMode(TorchFunctionMode):
-    def __init__(self, paths: PathExplorer, constants: WeightValues | None) -> None:
+    def __init__(self, paths: PathExplorer, constants: WeightValues | None, questions: Questions) -> None:
         super().__init__()
         self.paths, self.constants = paths, constants
-        self.dtypes, self.device, self.reads = DtypeReads(), CudaOnCpu(), Reads(paths)
+        self.dtypes, self.device, self.reads = DtypeReads(), CudaOnCpu(), Reads(paths, questions)
         #: Set while a graph that knows its own origins is traced again.
         self.origin: Origin | None = None
         #: Errors that a real call would not raise, and calls that have failed, which a real one may too.
@@ -84,7 +84,9 @@ class TracingMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if func == _DTYPE:
             self.dtypes.note(frame)
-        place = self.origin or line_of(frame)
+        if (text := self.reads.tensor_as_text(func, args, frame)) is not None:
+            return text
+        place, args = self.origin or line_of(frame), self.reads.with_labels(func, args)
 
         def run() -> Any:
             if self.constants and func in READS and (known := self.constants.value(args[0])) is not None:

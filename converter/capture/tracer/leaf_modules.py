@@ -19,6 +19,7 @@ from ...core.errors import CaptureError, InputError
 from ...ir.calling import structure
 from ...ir.calling.structure import Tree
 from ...ir.ops.call_module import CALL_MODULE, Axis, KeptCall
+from ...ir.ops.own_draws import OwnDraws
 from ..diagnostics.explain import run_eagerly
 from ..inputs.spec import Inputs
 from ..model.clone import private_copy
@@ -119,12 +120,12 @@ def _flat(value: Raw, with_sizes: bool) -> tuple[Tree, list[torch.Tensor], list[
 
 def with_stand_ins(model: nn.Module, inputs: Inputs, paths: Sequence[str]) -> tuple[nn.Module, list[StandIn]]:
     """A copy of `model` in which the modules at these paths are not traced."""
-    traced, kept, made = private_copy(model), private_copy(model), []
+    traced, kept, made = private_copy(model), private_copy(model, own_containers=True), []
     for path in paths:
         if not any(path.startswith(f"{other}.") or (not other and path) for other in paths):
             made.append(StandIn(path, kept.get_submodule(path)))
             traced.get_submodule(path).forward = made[-1]
-    with torch.random.fork_rng(devices=[]):
+    with OwnDraws():
         run_eagerly(traced, inputs, inputs.examples(inputs.sizes("opt")))
         for seed, end in enumerate(("opt", "min", "max"), 1):
             with contextlib.suppress(InputError):

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
+from torch import fx
 
 from ...core.aliases import Raw
 from ...core.errors import CaptureError
-from ...ir.analysis.layout_dependence import contiguity
+from ...ir.analysis.layout_dependence import contiguity, laid_out_by
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC, Symbolic
+from ...ir.meta import Origin
 from ...ir.symbolic.shape_env import expression_of, from_data
 from ..branches.explorer import PathExplorer
-from ..make_fx.source_location import is_the_users, line_of, only_makes_contiguous, only_shows_text
+from ..effects.abstract_text import AbstractText, TextWatcher, shown
+from ..effects.abstract_value import Reader, Site
+from ..make_fx.source_location import asked_by_model, is_the_users, line_of
 from .shape_tensors import ShapeTensors
 from .weight_values import READS
 
@@ -64,12 +67,27 @@ _LAYOUT = (_T.is_contiguous, _T.stride, _T.storage_offset)
 _TEXT = (_T.__repr__, _T.__format__)
 #: It reads strides only to choose a faster kernel.
 _TRANSFORMS = re.compile(r"[\\/]torchvision[\\/]transforms[\\/]")
-_PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+#: Operators whose text is only a label or a message.
+_LABELLED = ("_record_function_enter", "_assert", "_functional_assert")
+
+
+@dataclass
+class Questions:
+    """What the model has asked in a trace, where the first answer may have to be taken back."""
+
+    #: The places that get real digits for a size, and the lines that are told that nothing is contiguous.
+    texts_needed: frozenset[Site]
+    not_contiguous: frozenset[Origin]
+    #: For each place that makes text of a size or a tensor, what has become of that text.
+    texts: dict[Site, Reader] = field(default_factory=dict)
+    #: For each input, the lines that ask whether something is contiguous whose layout follows from it.
+    layouts: dict[fx.Node, list[Origin]] = field(default_factory=dict)
 
 
 class Reads:
-    def __init__(self, paths: PathExplorer) -> None:
-        self.paths, self.shapes = paths, ShapeTensors(paths.tape)
+    def __init__(self, paths: PathExplorer, questions: Questions) -> None:
+        self.paths, self.shapes, self.questions = paths, ShapeTensors(paths.tape), questions
+        self.watcher = TextWatcher()
 
     def call(
         self, func: Callable[..., Raw], args: Sequence[Raw], kwargs: Mapping[str, Raw], frame: types.FrameType
@@ -77,7 +95,7 @@ class Reads:
         """What to give for such a read, or `NotImplemented` where the trace's own answer is right."""
         if func in _LAYOUT:
             return self._layout(func, args[0], kwargs, frame)
-        if func in _TEXT and isinstance(args[0], private.FakeTensor) and _is_used(frame):
+        if func in _TEXT and isinstance(args[0], private.FakeTensor) and asked_by_model(frame):
             raise CaptureError(
                 f"The model turns a tensor into text, and uses that {line_of(frame)}\n"
                 "An engine cannot. Compare the tensor itself."
@@ -91,6 +109,23 @@ class Reads:
         if func in ON_VALUES:
             return _truth(ON_VALUES[func](*args, **kwargs))
         return _truth(args[0]) if func is _T.item and args[0].dtype == torch.bool else NotImplemented
+
+    def tensor_as_text(self, func: object, args: Sequence[Raw], frame: types.FrameType) -> str | None:
+        """For a call that makes text of a tensor, unless the model is known to use that text."""
+        is_traced = func in _TEXT and isinstance(args[0], private.FakeTensor)
+        return self._marked("tensor(...)", frame) if is_traced and asked_by_model(frame) else None
+
+    def _marked(self, text: str, frame: types.FrameType) -> str | None:
+        if (site := (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)) in self.questions.texts_needed:
+            return None
+        return self.watcher.mark(text, "", self.questions.texts.setdefault(site, Reader()), frame)
+
+    def with_labels(self, func: object, args: Sequence[Raw]) -> Sequence[Raw]:
+        """PyTorch takes no abstract text. It may have a placeholder where it only shows the text."""
+        for text in (arg for arg in args if type(arg) is AbstractText):
+            if not getattr(func, "__name__", "").startswith(_LABELLED):
+                hash(text)  # which reports that it is read
+        return tuple(map(shown, args))
 
     def with_sizes(self, func: object, args: Sequence[Raw], kwargs: dict[str, Raw]) -> tuple[Raw, Raw, Raw]:
         """A call, with a size for each tensor of rank 0 that stands for one."""
@@ -117,10 +152,16 @@ class Reads:
         self, func: object, x: torch.Tensor, options: Mapping[str, Raw], frame: types.FrameType
     ) -> Raw:
         file = frame.f_code.co_filename
-        if not is_the_users(file) or _TRANSFORMS.search(file) or only_makes_contiguous(line_of(frame)):
+        if not is_the_users(file) or _TRANSFORMS.search(file):
             return NotImplemented
-        if (node := self.paths.tape.node_of(x)) is not None:
-            self.paths.layouts.depend_on(node, line_of(frame), func is _T.storage_offset)
+        node, place = self.paths.tape.node_of(x), line_of(frame)
+        if node is not None and func is _T.is_contiguous:
+            for source in laid_out_by(node):
+                self.questions.layouts.setdefault(source, []).append(place)
+            if place in self.questions.not_contiguous:
+                return False
+        elif node is not None:
+            self.paths.layouts.depend_on(node, place, func is _T.storage_offset)
         if func is not _T.is_contiguous or options or from_data(condition := contiguity(x)):
             return NotImplemented
         return bool(self.paths.answer(condition, False) if condition.free_symbols else condition)
@@ -130,8 +171,8 @@ class Reads:
 
         Such a float may be NaN, of which sympy knows nothing: it takes `not a <= b` to be `a > b`.
         """
-        asked_by_model = self.paths.place is None and is_the_users(sys._getframe(2).f_code.co_filename)
-        if not (asked_by_model and from_data(a.node.expr) and isinstance(b, (int, float, *SYMBOLIC))):
+        is_own = self.paths.place is None and is_the_users(sys._getframe(2).f_code.co_filename)
+        if not (is_own and from_data(a.node.expr) and isinstance(b, (int, float, *SYMBOLIC))):
             return NotImplemented
         # Until the model is known to branch on values, only `v != v` needs this, which sympy would call
         # false.
@@ -142,24 +183,13 @@ class Reads:
 
     def text_of(self, plain: Callable[[Symbolic], str], number: Symbolic) -> str:
         """A size as text. Unless that is only for a message, it is a number that Python needs."""
-        if self.paths.place is not None or not _is_used(sys._getframe(2)):
+        if self.paths.place is not None or not asked_by_model(frame := sys._getframe(2)):
             return plain(number)
+        if (marked := self._marked(plain(number), frame)) is not None:
+            return marked
         return repr({torch.SymInt: int, torch.SymFloat: float}.get(type(number), bool)(number))
 
 
 def _truth(x: torch.Tensor) -> Raw:
     """Through an integer, as PyTorch can work out formulas over those."""
     return x.bool().long().item() != 0
-
-
-def _is_used(frame: types.FrameType | None) -> bool:
-    """Whether the text that `frame` asks for is the model's to use."""
-    while (
-        frame is not None
-        and (file := frame.f_code.co_filename).startswith(_PYTHON)
-        and "-packages" not in file
-    ):
-        frame = frame.f_back
-    return (
-        frame is not None and is_the_users(frame.f_code.co_filename) and not only_shows_text(line_of(frame))
-    )

@@ -30,6 +30,8 @@ class WeightValues:
         `read` gains the names of those that a value was computed from.
         """
         self._names = {_node_of(fake): name for name, fake in weights(model).items() if name in real}
+        self._names.pop(None, None)  # a weight that stayed real
+        self._real = real
         self._known, self._read = {node: real[name] for node, name in self._names.items()}, read
 
     def value(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -41,8 +43,9 @@ class WeightValues:
         for node in needed:
             if node.op == "get_attr":  # a plain attribute, or a literal such as torch.tensor([1, 2])
                 found = operator.attrgetter(node.target)(get_proxy_mode().tracer.root)
-                if type(found) is torch.Tensor:
+                if type(found) in (torch.Tensor, nn.Parameter):
                     values[node] = found
+                    self._read.update(name for name, weight in self._real.items() if weight is found)
         written = {
             storage(target)
             for node in nodes

@@ -19,13 +19,16 @@ from ...ir.calling import structure
 from ...ir.compat import patches, private
 from ...ir.graph import SYMBOLIC
 from ...ir.guards import Guards
+from ...ir.meta import Origin
 from ..branches.explorer import PathExplorer
-from ..effects.abstract_value import AbstractValue
+from ..effects.abstract_text import TextWatcher
+from ..effects.abstract_value import AbstractValue, Site
 from ..effects.call_invariance import Calls
 from ..effects.side_effects import Effects, call, undoing
 from ..inputs.spec import Inputs
 from ..normalize.runtime_asserts import Places, assumed_at
 from .function_mode import Retrace, TracingMode
+from .python_reads import Questions
 from .weight_values import WeightValues, weights
 
 
@@ -39,6 +42,10 @@ class Aids:
     values: bool = False
     #: Whether a number that Python needs is followed through each of its values, if they are few.
     counting: bool = False
+    #: Where the text of a size is used, so that it must have the real digits.
+    texts: frozenset[Site] = frozenset()
+    #: The lines at which `is_contiguous` is to be false, to see whether that changes anything.
+    not_contiguous: frozenset[Origin] = frozenset()
 
 
 @dataclass
@@ -47,10 +54,16 @@ class _Findings:
     guards: Guards
     #: The real weights, if Python may read them.
     weights: dict[str, torch.Tensor] | None
+    questions: Questions
+    #: By the name of an input, the lines that ask whether it is contiguous.
+    asks_layout: dict[str, list[Origin]] = dataclasses.field(default_factory=dict)
     weights_read: set[str] = dataclasses.field(default_factory=set)
     assumed: Places = dataclasses.field(default_factory=dict)
     outputs: list[str] = dataclasses.field(default_factory=list)
     effects: Effects = dataclasses.field(default_factory=Effects)
+
+    def texts_used(self) -> set[Site]:
+        return {site for site, reader in self.questions.texts.items() if reader.reads or reader.asked}
 
 
 class Wrapper(nn.Module):
@@ -60,7 +73,10 @@ class Wrapper(nn.Module):
         super().__init__()
         self.model, self.aids = model, aids
         self.found = _Findings(
-            inputs, Guards(inputs.axes, inputs.profiles), weights(model) if aids.values else None
+            inputs,
+            Guards(inputs.axes, inputs.profiles),
+            weights(model) if aids.values else None,
+            Questions(aids.texts, aids.not_contiguous),
         )
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -71,9 +87,8 @@ class Wrapper(nn.Module):
             raise private.UnknownTorch("does not tell make_fx which module is running")
         if isinstance(self.model, Calls):
             paths.by_example = self.model.by_example
-        mode = TracingMode(
-            paths, None if real is None else WeightValues(self.model, real, self.found.weights_read)
-        )
+        constants = None if real is None else WeightValues(self.model, real, self.found.weights_read)
+        mode = TracingMode(paths, constants, self.found.questions)
         model: Any = self.model
         if isinstance(model, fx.GraphModule) and any(meta.ORIGIN.on(node) for node in model.graph.nodes):
             model = Retrace(model, mode).call
@@ -81,8 +96,10 @@ class Wrapper(nn.Module):
 
         def run() -> tuple[Any, str]:
             assigns: list[Json] = []
+            mode.reads.watcher = TextWatcher()
             with (
                 undoing(self.model, self.found.effects, dynamic=bool(inputs.axes)),
+                mode.reads.watcher.installed(),
                 patches.noting_refusals(mode.refusals),
                 patches.seeing_text(mode.reads.text_of) if paths.dynamic else contextlib.nullcontext(),
                 patches.comparing_floats(mode.reads.compare),
@@ -98,9 +115,13 @@ class Wrapper(nn.Module):
         result, assigned = paths.explore(run)
         assigns = json.loads(assigned)
         for node in paths.layouts.inputs.keys() & names:
-            layout = {"source": str(paths.layouts.inputs[node]), "at_start": node in paths.layouts.at_start}
-            for tree in inputs.calling.arguments.values():
-                structure.require_contiguous(tree, names[node], layout)
+            inputs.calling.require_contiguous(
+                names[node], paths.layouts.inputs[node], node in paths.layouts.at_start
+            )
+        asked = self.found.questions.layouts
+        self.found.asks_layout = {
+            names[n]: asked[n] for n in (asked.keys() & names) - paths.layouts.inputs.keys()
+        }
         outputs: dict[str, torch.Tensor] = {}
 
         def name_leaf(value: Any, path: structure.Path) -> str | None:

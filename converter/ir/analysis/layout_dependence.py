@@ -43,7 +43,7 @@ class Layouts:
         self.changed = False
 
     def depend_on(self, node: fx.Node, place: Origin, offset: bool) -> None:
-        for source in _laid_out_by(node):
+        for source in laid_out_by(node):
             self.inputs.setdefault(source, place)
             if offset:
                 self.at_start.add(source)
@@ -169,7 +169,7 @@ def strided(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     return [node for node in nodes if node.target in STRIDED]
 
 
-def _laid_out_by(node: fx.Node) -> Iterator[fx.Node]:
+def laid_out_by(node: fx.Node) -> Iterator[fx.Node]:
     """The inputs whose strides may decide those of `node`. Most operators pass them on."""
     found, seen = [node], {node}
     for current in found:

@@ -66,6 +66,11 @@ class Calling:
         args = [given.pop(name) for name in self.parameters[: self.positional]]
         return function(*args, **given)
 
+    def require_contiguous(self, name: str, place: object, at_start: bool = False) -> None:
+        """Have each call check that this input is contiguous, which the model's line at `place` relies on."""
+        for tree in self.arguments.values():
+            structure.require_contiguous(tree, name, {"source": str(place), "at_start": at_start})
+
     def signature(self) -> inspect.Signature:
         """The converted arguments, as far as Python can name them."""
         last = max((i + 1 for i, name in enumerate(self.parameters) if name in self.arguments), default=0)

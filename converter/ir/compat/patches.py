@@ -11,8 +11,11 @@ import gc
 import inspect
 import io
 import logging
+import os
+import signal
 import sys
 import threading
+import traceback
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -34,6 +37,9 @@ from . import private
 _TRACING = threading.RLock()
 _INSTALLING = threading.Lock()
 _BEFORE_2_14 = torch.__version__ < "2.14"
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LAYERS = os.path.join(_TORCH, "nn", "modules")
+_UNINTERRUPTED = ("__torch_dispatch__", "__enter__", "__exit__", "__del__")
 
 
 @contextlib.contextmanager
@@ -56,27 +62,95 @@ def tracing(
 
 @contextlib.contextmanager
 def _tracer_in_this_thread() -> Iterator[None]:
-    """FX would patch `nn.Module` for all threads, record their calls too, and void each subclass's caches."""
+    """FX would patch `nn.Module` for all threads, record their calls too, and void each subclass's caches.
+
+    If a module has several names, FX would also hand the model a new proxy for each child that it looks up,
+    so that `self.a is self.b` were false. The model gets the children themselves. A shared one is recorded
+    under its name within the module that calls it.
+    """
     plain = _original(*private.place_of("patch_method"))
+    looked_up: dict[int, str] = {}
 
     def patch(
         patcher: object, owner: type, name: str, traced: Callable[..., object], deduplicate: bool = True
     ) -> None:
-        # A module that has several names is called by the one that it was looked up under.
-        if name == "__getattr__" and getattr(
-            proxy_tensor.get_proxy_mode().tracer, "enable_attr_proxy", False
-        ):
-            plain(
-                patcher, owner, name, _method(traced, vars(owner)[name], threading.get_ident()), deduplicate
-            )
+        tracer, original = proxy_tensor.get_proxy_mode().tracer, vars(owner)[name]
+
+        def noting(module: nn.Module, key: str) -> object:
+            looked_up[id(found := original(module, key))] = key
+            return found
+
+        if name == "__getattr__" and getattr(tracer, "enable_attr_proxy", False):
+            plain(patcher, owner, name, _method(noting, original, threading.get_ident()), deduplicate)
 
     def call(original: Callable[..., object], module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
         if (mode := proxy_tensor.get_proxy_mode()) is None:
             return original(module, *args, **kwargs)
-        return mode.tracer.call_module(module, functools.partial(original, module), args, kwargs)
+        tracer = mode.tracer
+        if len(paths := getattr(tracer, "module_id_cache", {}).get(id(module), ())) > 1:
+            caller, key = tracer.scope.module_path + ".", looked_up.pop(id(module), None)
+            # On a tie, as in a Sequential that has it twice, its names take turns.
+            path = max(paths, key=lambda path: (path.startswith(caller), path.rpartition(".")[2] == key))
+            paths.append(paths.pop(paths.index(path)))
+            tracer.submodule_paths[module] = path
+        return tracer.call_module(module, functools.partial(original, module), args, kwargs)
 
     with _replaced(*private.place_of("patch_method"), patch), _code_swapped(private.call_module, call):
         yield
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """Within a trace. Models ask whether they are being exported, which PyTorch answers for all threads."""
+    with (
+        _code_swapped(torch.compiler.is_compiling, lambda original: True),
+        _code_swapped(torch.compiler.is_exporting, lambda original: True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Hold Ctrl-C back while PyTorch's C++ is calling Python, where an exception can abort the process.
+
+    It is raised as soon as that call is over, or at once on a second Ctrl-C.
+    """
+    if threading.current_thread() is not threading.main_thread() or (
+        signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+    ):
+        yield
+        return
+    profiler = sys.getprofile()
+
+    def when_safe(frame: types.FrameType, event: str, argument: object) -> None:
+        if event in ("call", "c_call") and _may_raise(frame):
+            sys.setprofile(profiler)
+            raise KeyboardInterrupt
+
+    def interrupt(number: int, frame: types.FrameType | None) -> None:
+        if sys.getprofile() is when_safe:
+            sys.setprofile(profiler)
+            raise KeyboardInterrupt
+        sys.setprofile(when_safe)
+
+    try:
+        signal.signal(signal.SIGINT, interrupt)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if sys.getprofile() is when_safe:
+            sys.setprofile(profiler)
+            raise KeyboardInterrupt
+
+
+def _may_raise(frame: types.FrameType) -> bool:
+    """Not within a call from C++, nor while a patch or one of PyTorch's modes is put in place or removed."""
+    if frame.f_code.co_filename.startswith(_TORCH) and not frame.f_code.co_filename.startswith(_LAYERS):
+        return False
+    codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
+    return frame.f_code.co_filename != __file__ and not any(
+        code.co_name in _UNINTERRUPTED or code.co_filename.endswith("sym_node.py") for code in codes
+    )
 
 
 @contextlib.contextmanager
@@ -212,6 +286,29 @@ def seeing_text(text_of: Callable[[Callable[[Any], str], Any], str]) -> Iterator
 
 
 @contextlib.contextmanager
+def seeing_output(shown: Callable[[Any], str]) -> Iterator[None]:
+    """Within a trace. What is printed goes through `shown` first."""
+
+    class Stream:
+        def __init__(self, stream: Any) -> None:
+            self.stream = stream.current() if isinstance(stream, _PerThread) else stream
+
+        def write(self, text: object) -> object:
+            return self.stream.write(shown(text))
+
+        def __getattr__(self, name: str) -> object:
+            return getattr(self.stream, name)
+
+    with _replaced(sys, "stdout", Stream(sys.stdout)), _replaced(sys, "stderr", Stream(sys.stderr)):
+        yield
+
+
+def without_warnings() -> contextlib.AbstractContextManager[None]:
+    """Within a trace, whose warnings nobody sees. `warn` would look a message up among the earlier ones."""
+    return _replaced(warnings, "warn", lambda *args, **kwargs: None)
+
+
+@contextlib.contextmanager
 def comparing_floats(compare: Callable[[str, torch.SymFloat, object], object]) -> Iterator[None]:
     """Within a trace. `compare` takes a name such as "le" and the operands, and may give `NotImplemented`."""
 
@@ -306,7 +403,7 @@ def _lean_fx() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _global_set(namespace: dict[str, object], name: str, value: object) -> Iterator[None]:
-    """`len`, `int` and the like fix a dynamic size. Their substitutes are the same for all other values."""
+    """For substitutes of `len`, `type` and the like, which are the same for all but traced values."""
     before = {name: namespace[name]} if name in namespace else {}
     namespace[name] = value
     try:
@@ -353,7 +450,8 @@ def _with_defaults(
 ) -> object:
     bound = inspect.signature(original).bind(*args, **kwargs)
     bound.apply_defaults()
-    return substitute(*bound.args, **bound.kwargs)
+    result = substitute(*bound.args, **bound.kwargs)
+    return original(*args, **kwargs) if result is NotImplemented else result
 
 
 def _method(
@@ -417,13 +515,12 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         slot = vars(owner)[name]
         if not isinstance(slot, _PerThread):
             setattr(owner, name, slot := _PerThread(slot))
-        outermost = thread not in slot.by_thread
+        before = {thread: slot.by_thread[thread]} if thread in slot.by_thread else {}
         slot.by_thread[thread] = value
     try:
         yield
     finally:
         with _INSTALLING:
-            if outermost:
-                del slot.by_thread[thread]
+            slot.by_thread.update(before) if before else slot.by_thread.pop(thread)
             if not slot.by_thread and vars(owner)[name] is slot:
                 setattr(owner, name, slot.original)

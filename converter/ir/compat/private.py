@@ -70,7 +70,6 @@ HOMES = {
     # What torch.export runs a model under
     "NonStrictHandler": "torch._export.non_strict_utils:_NonStrictTorchFunctionHandler",
     "override_builtins": "torch._export.non_strict_utils:_override_builtin_ops",
-    "exporting": "torch._export.utils:_compiling_state_context",
     "ignore_backend_decomps": "torch.export._trace:_ignore_backend_decomps",
     "export_dynamo_config": "torch.export._trace:DEFAULT_EXPORT_DYNAMO_CONFIG",
     "dynamo_config": "torch._dynamo.config",

@@ -17,7 +17,7 @@ from ..compat import private
 from ..graph import SYMBOLIC, Symbolic, called, val
 from ..symbolic.integer_forms import as_number
 
-#: For each tensor, the tracer's note of the node that stands for it.
+#: For each tensor, the tracer's note of the node that stands for it. A constant has none at first.
 Slots = list[tuple[torch.Tensor, object]]
 
 
@@ -59,12 +59,15 @@ class Tape:
     def slots(self, tensors: Iterable[object]) -> Slots:
         """A call that gives back its argument, as one in place does, makes its own node stand for that."""
         tracker = self.tracer.tensor_tracker
-        return [(t, tracker[t]) for t in tensors if isinstance(t, torch.Tensor) and t in tracker]
+        return [(t, tracker.get(t)) for t in tensors if isinstance(t, torch.Tensor)]
 
     def restore(self, mark: Mark, slots: Slots) -> None:
         """Have the tracer refer to what it did at `mark`."""
         for tensor, slot in reversed(slots):
-            self.tracer.tensor_tracker[tensor] = slot
+            if slot is None:
+                self.tracer.tensor_tracker.pop(tensor, None)
+            else:
+                self.tracer.tensor_tracker[tensor] = slot
         self.tracer.sympy_expr_tracker.clear()
         self.tracer.sympy_expr_tracker.update(mark.symbols)
 

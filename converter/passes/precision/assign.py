@@ -24,15 +24,18 @@ from ...ir.graph import (
     val,
 )
 from ...ir.signature import Signature
-from ...ir.traits import Family, attention_mask, contraction, in_family, is_matrix
+from ...ir.traits import Access, Family, attention_mask, contraction, in_family, is_matrix, moves, traits
 from ..evaluate import needs_own_dtype
 from .kinds import STATISTICS, by_kind, updates_of_state
 from .ops import DEQUANTIZE, FAKE_QUANTIZE
 from .ranges import HEADROOM, Ranges, peak
+from .unknown_range import UnknownRange
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 PINNED = "pinned"
+INPUTS = "inputs of unknown range"
+_WITHIN_RANGE = (Access.PAD, Access.PIXEL_SHUFFLE, Access.POOL, Access.ADAPTIVE_POOL, Access.RESIZE)
 
 #: The dtype that the user chose for a module path, if any.
 Pins = Callable[[str], torch.dtype | None]
@@ -47,6 +50,8 @@ def assign(
     ranges: Ranges,
     half_model: bool,
     signature: Signature,
+    state: Collection[str],
+    io_dtype: torch.dtype | None,
 ) -> None:
     """Compute in `dtype` wherever that is safe. With None, only pinned nodes leave their own dtype.
 
@@ -67,6 +72,9 @@ def assign(
         kept = by_kind(graph, dtype)
     if dtype in HALF_DTYPES:
         kept |= dict.fromkeys(updates_of_state(graph, signature), "carried between calls")
+        kept = (
+            dict.fromkeys(_on_inputs(graph, UnknownRange(graph, signature, state), io_dtype), INPUTS) | kept
+        )
 
     for node in graph.nodes:
         if node.op != "call_function" or not _has_choice(node):
@@ -91,6 +99,22 @@ def assign(
                 meta.COMPUTE.set(node, dtype)
             else:
                 _store_once(node, dtype)
+
+
+def _on_inputs(graph: fx.Graph, unknown: UnknownRange, io_dtype: torch.dtype | None) -> set[fx.Node]:
+    """The arithmetic on values of unknown range, and the copies of those among them that are in fp32."""
+    wide = {n for n in graph.find_nodes(op="placeholder") if (io_dtype or val(n).dtype) is torch.float32}
+    for node in graph.nodes:
+        if node.op == "call_function" and (node in unknown or node in unknown.mixing):
+            sources = [n for n in node.all_input_nodes if n in unknown and floats(val(n))]
+            if not _keeps_range(node) or not sources or wide.intersection(sources):
+                wide.add(node)
+    return wide
+
+
+def _keeps_range(node: fx.Node) -> bool:
+    """Whether it only rearranges or averages values. A norm has its statistics in fp32 in any case."""
+    return moves(node) or traits(node).access in _WITHIN_RANGE or in_family(node, Family.NORM)
 
 
 def _has_choice(node: fx.Node) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from ...ir.graph import called, val
+from ...ir.ops.own_draws import OwnDraws
 from ...ir.traits import factors
 from ..evaluate import Run
 
@@ -50,7 +51,7 @@ def measure_channels(
     found: dict[fx.Node, list[tuple[int, Channels]]] = {layer: [] for layer in layers}
     for sample in samples if layers else ():
         run = Run(module, sample)
-        with torch.random.fork_rng(devices=[]):
+        with OwnDraws():
             for layer in filter(found.__contains__, run):
                 x = run.read(factors(layer)[0])
                 x = (also(layer, x) if also else x).nan_to_num(0, 0, 0).unsqueeze(0)

@@ -70,6 +70,8 @@ def apply_precision(captured: Capture, options: Options) -> Capture:
         dtype=None if dtype is own is torch.float32 else dtype,
         half_model=own in HALF_DTYPES,
         signature=captured.signature,
+        state=captured.inputs.state_names,
+        io_dtype=DTYPES.get(options.io_dtype or ""),
     )
     scheme = Scheme(
         weights=options.weight_only or (format if options.calibration is not None else None),

@@ -13,6 +13,7 @@ from torch.fx.node import Argument
 
 from ...core.errors import InputError
 from ...ir.graph import floats, op_name, origin
+from ...ir.ops.own_draws import OwnDraws
 from ...ir.traits import attention_mask, contraction, is_matrix
 from ..evaluate import Run
 from .histogram import Histogram
@@ -75,7 +76,7 @@ def measure(
         ranges.count += 1
         run = Run(module, sample)
         try:
-            with torch.random.fork_rng(devices=[]):
+            with OwnDraws():
                 for node in run:
                     _record(ranges, node, run)
         except InputError as error:

@@ -17,6 +17,7 @@ from ...core import progress
 from ...core.errors import InputError
 from ...ir import meta
 from ...ir.graph import floats, origin, val
+from ...ir.ops.own_draws import OwnDraws
 from ...ir.traits import factors, flops
 from ..evaluate import Compute, Run, in_fp32, widen
 from .distance import distance
@@ -58,7 +59,7 @@ def modules_to_pin(
         sums = itertools.accumulate(_distance(got, want) ** 2 for got, want in zip(runs, wanted))
         return all(total <= (limit / _MARGIN) ** 2 * len(held_out) for total in sums)
 
-    with progress.step("Choosing the layers to pin"), torch.random.fork_rng(devices=[]):
+    with progress.step("Choosing the layers to pin"), OwnDraws():
         return ranked[: bisect.bisect_left(range(len(ranked)), True, key=meets_limit)]
 
 
@@ -81,7 +82,7 @@ def _harm(module: fx.GraphModule, samples: Sequence[Sample]) -> dict[str, float]
                 starts.setdefault(_owners(reader)[0], node)
     harm = dict.fromkeys(starts, 0.0)
     for sample in progress.bar("Ranking layers", samples):
-        with torch.random.fork_rng(devices=[]):
+        with OwnDraws():
             wanted, run = Run(module, sample, _quantizing()).outputs(), Run(module, sample, _quantizing())
             for node in run:
                 for path in [path for path, start in starts.items() if start is node]:

@@ -82,4 +82,4 @@ def _explain(group: list[fx.Node], stuck: fx.Node, error: Unpaddable) -> None:
             place = origin(stuck).place or origin(node).place
             why = f"and {error}" if error.args else f"which {op_name(stuck)} ({place}) cannot follow"
             advice = PADDED_FORMS[node.target].advice if node.target in PADDED_FORMS else ""
-            meta.UNPADDED.set(node, f"the length of its result depends on the data, {why}. {advice}".strip())
+            meta.REFUSED.set(node, f"the length of its result depends on the data, {why}. {advice}".strip())

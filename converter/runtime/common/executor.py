@@ -32,6 +32,9 @@ class Device(Protocol):
 
     def as_float64(self, tensor: Raw) -> Raw: ...
 
+    def check(self, method: Method, written: Values) -> None:
+        """Raise if a check among these outputs of a step has failed, or have a later call do so."""
+
 
 def execute(method: Method, device: Device, inputs: Mapping[str, Raw]) -> Values:
     """The method's outputs, checked and cut to length. The caller has checked the `inputs`."""
@@ -40,7 +43,7 @@ def execute(method: Method, device: Device, inputs: Mapping[str, Raw]) -> Values
         values[SEED.name] = device.seed()
     for run, finished in zip(device.steps, [[]] if method.on_host else method.last_uses):
         values.update(written := run(values))
-        method.check(written)
+        device.check(method, written)
         for name in finished:
             del values[name]
     method.trim(values)

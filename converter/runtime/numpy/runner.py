@@ -12,7 +12,7 @@ import safetensors
 from ...core.aliases import Raw
 from ...core.errors import DeviceError, InputError
 from ...core.ports import Binding, Role
-from ...core.program import Program
+from ...core.program import Method, Program
 from ..common.executor import execute
 from ..common.input_checks import bind_axes, check_names
 from ..common.state import State
@@ -84,6 +84,9 @@ class _Pycuda:
 
     def as_float64(self, array: np.ndarray) -> np.ndarray:
         return array.astype(np.float64)
+
+    def check(self, method: Method, written: Values) -> None:
+        method.check(written)
 
     def close(self) -> None:
         self.weights.clear()

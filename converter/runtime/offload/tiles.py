@@ -134,7 +134,7 @@ def run_sweeps(
     sweeps = [engine.sweep for engine in method.engines if engine.sweep]
     last = {part.name: i for i, sweep in enumerate(sweeps) for part in sweep.reads.values()}
     values, outputs = dict(inputs), {binding.name for binding in method.outputs}
-    outputs |= {*method.checks, *(length.count for _, length in method.padding)}
+    outputs |= {*method.checks, *method.assumptions, *(length.count for _, length in method.padding)}
     with progress.bar(
         "Tiles", total=sum(math.prod(shape_at(s.counts, axes)) for s in sweeps), unit="tile"
     ) as bar:

@@ -62,6 +62,7 @@ def _summary(method: Method) -> dict[str, Json]:
         "lengths": {name: lengths[0] for name, lengths in padded.items()},
         "further_lengths": {name: lengths[1:] for name, lengths in padded.items() if lengths[1:]},
         "checks": method.checks,
+        "assumptions": method.assumptions,
     }
 
 

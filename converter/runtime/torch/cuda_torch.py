@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from threading import get_ident
@@ -12,8 +14,8 @@ import torch
 from torch import cuda
 
 from ...core import gpu, install
-from ...core.errors import DeviceError, InputError
-from ...core.program import Engine
+from ...core.errors import CheckError, DeviceError, InputError
+from ...core.program import Engine, Method
 from ..engine.pool import MAX_CONTEXTS, Pool, check_limit
 from ..engine.session import Session, Shapes
 
@@ -118,6 +120,30 @@ class Packed:
         if self._memory.is_cuda:  # Once it is freed, torch must not reuse it while this stream reads it.
             self._memory.record_stream(cuda.current_stream(self._memory.device))
         return self._tensors
+
+
+class LateChecks(threading.local):
+    """The assumptions of one thread's calls, which are read once the GPU has got that far.
+
+    No call waits for them. The results of a failed call are NaN, and a later call raises, as with CUDA.
+    """
+
+    def __init__(self) -> None:
+        self._pending = collections.deque[tuple[Method, dict[str, torch.Tensor], cuda.Event]]()
+
+    def add(self, method: Method, outputs: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        copies = {name: outputs[name].to("cpu", non_blocking=True) for name in method.assumptions}
+        copied = cuda.Event()
+        copied.record(cuda.current_stream(device.index or 0))
+        self._pending.append((method, copies, copied))
+
+    def raise_any(self) -> None:
+        while self._pending and self._pending[0][2].query():
+            method, copies, _ = self._pending.popleft()
+            try:
+                method.check(copies)
+            except CheckError as error:
+                raise CheckError(f"An earlier call has failed, and its results are NaN. {error}") from None
 
 
 class TorchEngine:

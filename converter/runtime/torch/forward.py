@@ -58,7 +58,7 @@ class Forward:
         return pickles.reduce("forward", loaded=self._loaded, state=self._state, simulated=self._simulated)
 
     def _run(self, tensors: Tensors) -> Tensors:
-        return self._loaded.simulate(tensors) if self._simulated else self._loaded.run(tensors)
+        return self._loaded.simulate(tensors) if self._simulated else self._loaded.run(tensors, waits=False)
 
     def _with_state(self, tensors: Tensors, state: Resident | None) -> tuple[Resident, Tensors]:
         method = self._loaded.method

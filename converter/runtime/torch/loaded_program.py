@@ -39,14 +39,20 @@ class LoadedProgram:
         self._methods = {name: _LoadedMethod(method, options) for name, method in program.methods.items()}
         self._main = next(iter(program.methods))
         self._weights = _weights_of(program)
+        self._late = cuda_torch.LateChecks()
 
-    def run(self, tensors: Tensors, name: str | None = None) -> Tensors:
-        """A method's outputs, for inputs on a GPU, or on the CPU if its tensors live on the host."""
+    def run(self, tensors: Tensors, name: str | None = None, waits: bool = True) -> Tensors:
+        """A method's outputs, for inputs on a GPU, or on the CPU if its tensors live on the host.
+
+        Unless it `waits`, an assumption that fails may be raised only by this thread's next call.
+        """
         loaded, stored = self._methods[name or self._main], self._weights[name or self._main]
+        self._late.raise_any()
         axes = check_tensors(loaded.method, tensors)
         place = _CPU if loaded.method.on_host else cuda_torch.device_of(tensors)
         weights = stored.on_cpu() if loaded.method.on_host else stored.on(place)
-        return loaded.execute(tensors, axes, weights, place, simulated=False)
+        late = None if waits or loaded.waits_anyway else self._late
+        return loaded.execute(tensors, axes, weights, place, simulated=False, late=late)
 
     @without_autocast()
     def simulate(self, tensors: Tensors, name: str | None = None) -> Tensors:
@@ -122,6 +128,13 @@ class _TorchDevice:
     steps: Sequence[Callable[[Values], Values]]
     weights: Mapping[str, torch.Tensor]
     place: torch.device
+    late: cuda_torch.LateChecks | None = None
+
+    def check(self, method: Method, written: Values) -> None:
+        if self.late is None:
+            method.check(written)
+        elif method.assumptions:
+            self.late.add(method, written, self.place)
 
     def seed(self) -> torch.Tensor:
         return new_seed(self.place)
@@ -141,6 +154,8 @@ class _LoadedMethod:
             for step in method.steps
         ]
         self._sweeps = TorchSweeps(method) if method.on_host else None
+        #: An operator in PyTorch must not be given an index that has failed its check.
+        self.waits_anyway = bool(method.checks or method.padding or method.on_host or self._steps[1:])
 
     def execute(
         self,
@@ -149,12 +164,13 @@ class _LoadedMethod:
         weights: Tensors,
         place: torch.device,
         simulated: bool,
+        late: cuda_torch.LateChecks | None = None,
     ) -> Tensors:
         if self._sweeps:
             sweep = self._sweeps.simulate if simulated else self._sweeps.run
             return execute(self.method, _TorchDevice([sweep], weights, place), tensors)
         steps = [functools.partial(self._step, index, place, simulated) for index in range(len(self._steps))]
-        return execute(self.method, _TorchDevice(steps, weights, place), {**tensors, **axes})
+        return execute(self.method, _TorchDevice(steps, weights, place, late), {**tensors, **axes})
 
     def _step(self, index: int, place: torch.device, simulated: bool, values: Values) -> Values:
         if isinstance(step := self.method.steps[index], Engine):

@@ -177,7 +177,9 @@ def _interpolate(
                 width = _width(old, new, scale, corners, span) if smooth else None
                 x = resized_axis(x, axis, new, scale, corners, span, width)
         return x.as_bytes(torch.uint8)
-    if not smooth and (corners or _unscaled(scales)):
+    # TensorRT-RTX 1.7 fails to build its layer for a dynamic shape after a loop.
+    buildable = not x.net.has_control_flow or x.net.sizes.fixed(x.shape)
+    if not smooth and buildable and (corners or _unscaled(scales)):
         selector = x.net.trt.ResizeSelector
         return _layer(
             *(x, shape, "LINEAR" if span == 2 else "CUBIC", "ALIGN_CORNERS" if corners else "HALF_PIXEL"),
