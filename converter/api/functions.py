@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 
 from torch import nn
@@ -43,6 +43,7 @@ def to_trt(
     module_precision: Mapping[str, str] | None = None,
     io_dtype: Raw = None,
     max_error: float | None = None,
+    metric: Callable[[Raw, Raw], float] | None = None,
     tune: bool = False,
     tf32: bool = False,
     fp32_accumulation: bool = False,
@@ -75,6 +76,7 @@ def to_trt(
         module_precision: a float precision for some modules, such as {"head": "fp32", "*.norm": "fp32"}.
         io_dtype: the dtype of all float inputs and outputs. By default they keep the model's.
         max_error: raise if the outputs are further than this from the original model's.
+        metric: how far that is, as a function of the converted model's result and the original's.
         tune: leave unquantized the fewest modules that meet `max_error`. `report.pins` lists them.
         tf32: let fp32 matrix products round their operands to TF32.
         fp32_accumulation: add up fp16 products in fp32, where TensorRT could otherwise choose fp16.

@@ -34,6 +34,8 @@ def parse_options(given: Mapping[str, Raw]) -> Options:
         )
     if options.max_error is not None and not options.verify:
         raise InputError("max_error= needs verification, so it does not go with verify=False.")
+    if options.metric is not None and options.max_error is None:
+        raise InputError("metric= needs max_error=, which is the most that it may give.")
     quantizes = options.weight_only or options.precision in QUANTIZED
     if options.tune and not (quantizes and options.max_error and options.calibration is not None):
         raise InputError(
@@ -74,6 +76,12 @@ def _max_error(given: Raw) -> float:
     if isinstance(given, bool) or not isinstance(given, numbers.Real) or not float(given) > 0:
         raise InputError(f"max_error= must be a positive number, such as 0.05, not {given!r}.")
     return float(given)
+
+
+def _metric(given: Raw) -> Raw:
+    if not callable(given):
+        raise InputError(f"metric= is a function of the converted and the original result, not {given!r}.")
+    return given
 
 
 def _outputs(given: Raw) -> tuple[str, ...]:
@@ -167,6 +175,7 @@ _READERS: dict[str, Callable[[Raw], Raw]] = {
     "module_precision": _optional(_pins),
     "io_dtype": _optional(lambda given: _one_of("io_dtype", given, FLOATS)),
     "max_error": _optional(_max_error),
+    "metric": _optional(_metric),
     "tune": lambda given: _flag("tune", given),
     "tf32": lambda given: _flag("tf32", given),
     "fp32_accumulation": lambda given: _flag("fp32_accumulation", given),

@@ -22,7 +22,7 @@ from ..backend.lowering.patterns.optional import optional_forms
 from ..backend.partition.build_steps import build_steps, left_in_pytorch
 from ..backend.partition.partitioner import partition
 from ..backend.support import Support, warn_of_int8_activations
-from ..capture import Capture, Inputs, capture, check_allocatable, initial_bytes, keep_outputs
+from ..capture import Capture, Inputs, capture, check_allocatable, initial_bytes, keep_outputs, observing
 from ..core import gpu, progress
 from ..core.aliases import Raw
 from ..core.errors import BuildError, CaptureError, InputError, VerificationError, warn
@@ -47,11 +47,21 @@ from ..verification.layers import compare_layers
 from ..verification.randomness import Comparable, has_random_fills
 from ..verification.reference import Eager
 from ..verification.swapped import with_other_weights
+from .mends import working_mend
 from .verify_downscaled import KeptEngines, smaller_input_shape
 
 
 @interruptible()
-def convert(model: nn.Module, input_shape: Raw, options: Options, like: OnHost | None = None) -> Program:
+def convert(model: nn.Module, input_shape: Raw, options: Options) -> Program:
+    try:
+        return _convert(model, input_shape, options)
+    except VerificationError as error:
+        if mend := working_mend(error, options, functools.partial(_convert, model, input_shape)):
+            error.args = (f"{error}\nTo mend it, convert with {mend}, which was tried and passes.",)
+        raise
+
+
+def _convert(model: nn.Module, input_shape: Raw, options: Options, like: OnHost | None = None) -> Program:
     """`like` is how the model was cut for the host at a larger size, which this conversion checks."""
     started, options = time.perf_counter(), precision.resolve(options, model)
     choose_targets(options, choose_backend(options))  # fail before the slow part
@@ -62,6 +72,7 @@ def convert(model: nn.Module, input_shape: Raw, options: Options, like: OnHost |
         check_allocatable(captured.graph, options.verify and options.gpu_budget is None)
     captured = run_passes(captured, options)
     warn_of_int8_activations(captured.graph.graph, choose_backend(options))
+    summary.warn_if_mostly_fp32(captured.graph, options)
     try:
         return _build_and_verify(model, input_shape, captured, options, like, started)
     except (BuildError, VerificationError) as error:
@@ -115,13 +126,15 @@ def _build_and_verify(
         splits=built.splits,
         extra_flops=built.extra_flops + (1 + built.extra_flops) * experts.extra_flops(captured.graph.graph),
         fallbacks=built.fallbacks,
+        frozen_observers=observing(captured.model),
         **summary.summarize(captured.graph, options.tf32),
     )
     return program.with_metadata(report=report.to_dict())
 
 
 def _capture(model: nn.Module, input_shape: Raw, options: Options) -> Capture:
-    captured = capture(model, input_shape, functools.partial(named_modules, options.fallback or ()))
+    named = functools.partial(named_modules, options.fallback or ())
+    captured = capture(model, input_shape, named, cold=bool(options.swappable))
     return captured if options.outputs is None else keep_outputs(captured, options.outputs)
 
 
@@ -149,7 +162,7 @@ def _verify_smaller(
     if options.calibration is not None or (smaller := smaller_input_shape(model, input_shape, tiles)) is None:
         return None
     try:
-        program = convert(model, smaller[0], options, tiles)
+        program = _convert(model, smaller[0], options, tiles)
     except (CaptureError, InputError):
         return None
     checked = Report.from_dict(program.metadata.report).verification
@@ -238,7 +251,7 @@ def compare(model: nn.Module, input_shape: Raw, options: Options) -> Comparison:
     check_allocatable(captured.graph, True)
     captured = run_passes(captured, options)
     with progress.step("Comparing"):
-        return compare_layers(captured, options, captured.inputs.examples(captured.inputs.sizes("opt")))
+        return compare_layers(captured, options, captured.inputs.examples(captured.inputs.runnable("opt")))
 
 
 def verify(program: Program, model: nn.Module, inputs: Inputs, report: Report) -> Verification:
@@ -248,8 +261,7 @@ def verify(program: Program, model: nn.Module, inputs: Inputs, report: Report) -
             spec.dtype = getattr(torch, binding.dtype)
     with _beside(program, model, inputs) as (loaded, original):
         if report.quantized:
-            limit = report.verification.max_error if report.verification else None
-            return verify_distance(loaded, original, inputs, limit)
+            return verify_distance(loaded, original, inputs, report.verification)
         format = report.float_format or report.precision
         return verification.verify(loaded, original, inputs, format, None, report.fp32_accumulation)
 

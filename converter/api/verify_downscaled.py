@@ -53,7 +53,18 @@ def smaller_input_shape(model: nn.Module, input_shape: Raw, tiles: OnHost) -> tu
 
 
 def _smaller(spec: Input, shape: tuple[int, ...]) -> Input:
+    shape = tuple(
+        -(-n // spec.multiple_of.get(i, 1)) * spec.multiple_of.get(i, 1) for i, n in enumerate(shape)
+    )
     low, opt = (tuple(map(min, own, shape)) for own in (spec.min, spec.opt))
     example = None if spec.example is None else spec.example[tuple(map(slice, shape))]
     axes = {axis: name for axis, name in spec.axes.items() if low[axis] < shape[axis]}
-    return Input(min=low, opt=opt, max=shape, dtype=spec.dtype, example=example, axes=axes)
+    return Input(
+        min=low,
+        opt=opt,
+        max=shape,
+        dtype=spec.dtype,
+        example=example,
+        axes=axes,
+        multiple_of=spec.multiple_of,
+    )

@@ -8,7 +8,7 @@ from .diagnostics.explain import run_eagerly
 from .effects.abstract_value import AbstractValue, Reader
 from .effects.lift_state import initial_bytes
 from .effects.snapshot import restoring
-from .inputs.parse import as_input, bind, read_dtype, read_inputs, split_arguments
+from .inputs.parse import WithCalls, as_input, bind, read_dtype, read_inputs, split_arguments
 from .inputs.profiles import Profiles
 from .inputs.record import record
 from .inputs.spec import Inputs
@@ -20,6 +20,7 @@ from .model.from_torchao import formats_in
 from .model.identity import as_it_is, mark_altered, running
 from .model.method_adapter import Adapter, as_module
 from .model.torchscript import as_python
+from .normalize.runtime_asserts import emit_condition
 from .overrides.interpolate import rescale
 from .pipeline import capture
 from .result import Capture
@@ -32,6 +33,7 @@ __all__ = [
     "Inputs",
     "Profiles",
     "Reader",
+    "WithCalls",
     "as_input",
     "as_it_is",
     "as_module",
@@ -39,6 +41,7 @@ __all__ = [
     "bind",
     "capture",
     "check_allocatable",
+    "emit_condition",
     "formats_in",
     "initial_bytes",
     "keep_outputs",

@@ -19,6 +19,7 @@ from ..ir.extensions import substitutes
 from ..ir.graph import attribute, called, is_constant, val, without_autocast
 from ..ir.guards import Guards
 from ..ir.signature import Signature, check_ports
+from .diagnostics.allocation_check import fit_to_memory
 from .diagnostics.explain import DataDependent, explain
 from .effects.lift_state import for_every_call, without_unread
 from .effects.side_effects import Effects
@@ -37,17 +38,25 @@ from .result import Capture
 from .tracer.leaf_modules import with_stand_ins
 from .tracer.symbolic_builtins import model_globals
 from .tracer.wrapper import Aids, Wrapper
+from .warm_caches import without_caches
 
 
 @without_autocast()
 @patches.interruptible()
 def capture(
-    model: nn.Module, input_shape: Any, named: Callable[[nn.Module], list[str]] | None = None
+    model: nn.Module,
+    input_shape: Any,
+    named: Callable[[nn.Module], list[str]] | None = None,
+    cold: bool = False,
 ) -> Capture:
-    """Trace `model`, which is left as it is. The modules that are `named` are not traced, if that fails."""
+    """Trace `model`, which is left as it is. The modules that are `named` are not traced, if that fails.
+
+    With `cold`, what the model has cached is computed from its weights again, as they may be swapped.
+    """
     model = as_python(model)
     inputs = read_inputs(model if (inner := private.compiled_module(model)) is None else inner, input_shape)
     original, model = model, private_copy(model, announce=True)
+    model = without_caches(model, inputs) if cold else model
     try:
         return _capture(model, model, inputs)
     except CaptureError:
@@ -80,6 +89,7 @@ def _capture(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
     )
     if inputs.state:
         signature, inputs = without_unread(module.graph, signature, inputs)
+    fit_to_memory(module, inputs, wrapper.found.guards)
     for change in traced.effects.lasting:
         change.set(change.after)
     return Capture(

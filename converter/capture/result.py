@@ -28,7 +28,7 @@ class Capture:
     weights_read: frozenset[str] = frozenset()
     #: What tuning arrived at, as `module_precision` takes it.
     pins: Mapping[str, str] = field(default_factory=dict)
-    #: The inputs on which tuning met `max_error`.
+    #: Calibration data that no scale was chosen on. The distance from the model is measured on it.
     held_out: Sequence[Sequence[torch.Tensor]] = ()
     #: The calls of modules that were not traced. The graph has only their keys.
     kept: tuple[KeptCall, ...] = ()

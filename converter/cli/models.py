@@ -166,6 +166,8 @@ def _exported(path: Path) -> tuple[nn.Module, Raw]:
         program = torch.export.load(file)
     args, kwargs = private.tree_map_only(int, lambda n: Input(value=n), program.example_inputs or ((), {}))
     model = program.module()
+    # Its hook insists that each argument is passed as it was exported, by position or by keyword.
+    private.member(model, "_forward_pre_hooks").clear()
     return model, {**dict(zip(inspect.signature(model.forward).parameters, args)), **kwargs}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from .program import Engine
 
@@ -16,6 +16,8 @@ BACKENDS = ("auto", "tensorrt", "rtx")
 
 #: A module's path, a module, its class, or an operator.
 Named = str | Callable[..., object]
+#: From the converted model's result and the original's to how far apart they are.
+Metric = Callable[[Any, Any], Any]
 
 
 class EngineCache(Protocol):
@@ -55,6 +57,7 @@ class Options:
     #: One of `FLOATS`.
     io_dtype: str | None = None
     max_error: float | None = None
+    metric: Metric | None = None
     tune: bool = False
     #: No option: what the model's weights are quantized to already, which the target must have.
     own_formats: tuple[str, ...] = ()

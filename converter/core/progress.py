@@ -67,13 +67,15 @@ def building(trt: TrtObject) -> Iterator[TrtObject]:
                 self.steps.pop(phase, None)
 
         main = threading.current_thread() is threading.main_thread()
-        catch = main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        before = signal.getsignal(signal.SIGINT)
+        ours = getattr(before, "__module__", "").startswith("converter.")
+        catch = main and (before is signal.default_int_handler or ours)
         if catch:
             signal.signal(signal.SIGINT, lambda *_: interrupted.set())
         try:
             yield Monitor()
         finally:
             if catch:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
+                signal.signal(signal.SIGINT, before)
     if interrupted.is_set():
         raise KeyboardInterrupt

@@ -38,6 +38,10 @@ class Verification:
     #: The outputs whose limit is so wide that nothing could fail, and whether each layer matched instead.
     unchecked: tuple[str, ...] = ()
     by_layers: bool = False
+    #: Where `distance` is the mean over data held out from calibration, the largest of one batch.
+    worst_distance: float | None = None
+    #: Whether the distances are by the user's `metric=`.
+    own_metric: bool = False
 
     def __str__(self) -> str:
         subject = "the engine on the GPU" if self.ran_on == "engine" else "the network in the CPU simulator"
@@ -45,6 +49,10 @@ class Verification:
         far = (
             [] if self.distance is None else [f"distance from the original model {self.distance:.2g}{limit}"]
         )
+        if self.worst_distance is not None:
+            far.append(
+                f"that is the mean on data held out from calibration; the worst is {self.worst_distance:.2g}"
+            )
         verdict = [f"{subject} matches {self.reference}"]
         if self.unchecked:
             verdict = [f"unchecked: {', '.join(self.unchecked)}, from {subject}, as the limit is too wide"]
@@ -252,6 +260,8 @@ class Report(Growing):
     kernels: tuple[Kernel, ...] = dataclasses.field(default=(), repr=False)
     #: Whether an engine draws random numbers from a seed that it takes.
     seeded: bool = False
+    #: How many of the model's fake quantizers would still have changed their scales in PyTorch.
+    frozen_observers: int = 0
 
     @property
     def title(self) -> str:
@@ -282,6 +292,11 @@ class Report(Growing):
             ("random", "drawn by TensorRT's fills, which may repeat on every call" * self.draws),
             ("random", f"follows torch.manual_seed; the bare plan takes {SEED.name!r}" * self.seeded),
             ("quantized", ", ".join(self.quantized)),
+            (
+                "",
+                f"{plural(self.frozen_observers, 'observer')} frozen at the present scales"
+                * bool(self.frozen_observers),
+            ),
             ("tuned", _as_argument(self.pins)),
             ("kept", _kept_by_reason(self.kept)),
             (

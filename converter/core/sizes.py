@@ -57,6 +57,8 @@ class Range:
     min: int
     opt: int
     max: int
+    #: Each size is a multiple of this.
+    step: int = 1
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -30,8 +31,12 @@ class Input:
     Give `shape`, or `min`, `opt` and `max` for axes whose size varies between calls (`opt`, the size the
     engine is tuned for, defaults to the example's shape, else to `max`). `example` is a real tensor to
     check the conversion with, which token ids and masks need. `axes={0: "batch"}` names dynamic axes;
-    axes of one name are equal across inputs. `value` is an argument that is not a tensor.
+    axes of one name are equal across inputs. `multiple_of={2: 32}` lets an axis take only multiples.
+    `value` is an argument that is not a tensor.
     """
+
+    #: For an `Input` that an earlier release has pickled.
+    multiple_of: Mapping[int, int] = types.MappingProxyType({})
 
     def __init__(
         self,
@@ -44,6 +49,7 @@ class Input:
         name: str | None = None,
         example: Raw = None,
         axes: Mapping[int, str] | None = None,
+        multiple_of: Mapping[int, int] | None = None,
         value: Raw = UNSET,
     ) -> None:
         self.dtype, self.name, self.example, self.value = dtype, name, example, value
@@ -51,8 +57,9 @@ class Input:
         self.opt: tuple[int, ...] = ()
         self.max: tuple[int, ...] = ()
         self.axes: dict[int, str] = {}
+        self.multiple_of = {}
         if value is not UNSET:
-            if any(given is not None for given in (shape, min, opt, max, dtype, example, axes)):
+            if any(given is not None for given in (shape, min, opt, max, dtype, example, axes, multiple_of)):
                 raise InputError("Input(value=...) is not a tensor: it takes no shape, dtype or example.")
             return
         if name is not None and not (isinstance(name, str) and name.isprintable() and name):
@@ -61,6 +68,7 @@ class Input:
             raise InputError(f"Input(example=...) must be a torch.Tensor, not {type(example).__name__}.")
         self._set_shapes(shape, min, opt, max)
         self._set_axes(axes or {})
+        self._set_multiples(multiple_of or {})
 
     def _set_shapes(self, shape: Raw, low: Raw, opt: Raw, high: Raw) -> None:
         own = None if self.example is None else tuple(self.example.shape)
@@ -95,6 +103,20 @@ class Input:
                 raise InputError(f"The name of axis {axis} must be text, such as 'batch', not {name!r}.")
             self.axes[axis % rank] = name
 
+    def _set_multiples(self, multiples: Mapping[int, int]) -> None:
+        rank = len(self.opt)
+        if not isinstance(multiples, Mapping):
+            raise InputError(f"multiple_of= maps an axis to a number, such as {{2: 32}}, not {multiples!r}.")
+        for axis, step in multiples.items():
+            if not isinstance(axis, int) or not -rank <= axis < rank:
+                raise InputError(f"multiple_of= names axis {axis!r}, but the input has {rank} axes.")
+            if not is_size(step) or step < 1:
+                raise InputError(f"multiple_of= takes whole numbers from 1 up, not {step!r}.")
+            for end in "min", "opt", "max":
+                if (size := getattr(self, end)[axis]) % step:
+                    raise InputError(f"Axis {axis} takes multiples of {step}, but its {end} is {size}.")
+            self.multiple_of = {**self.multiple_of, axis % rank: int(step)}
+
     def __repr__(self) -> str:
         if self.value is not UNSET:
             return f"Input(value={self.value!r})"
@@ -109,13 +131,20 @@ class Generation:
 
     `max_batch` counts each beam as a sequence, and `max_tokens` counts the prompt. `source` is the input of
     an encoder, as a shape or an `Input` with a batch of 1. Text has up to `max_tokens` by default.
+    `examples` are what a tokenizer or processor gives for real prompts. The conversion is checked on what the
+    model generates from them, or by default from its first token alone.
     """
 
     max_batch: int = 1
     max_tokens: int = 1024
     source: Raw = None
+    examples: Sequence[Mapping[str, Raw]] = ()
 
     def __post_init__(self) -> None:
+        if not isinstance(self.examples, (list, tuple)) or not all(
+            isinstance(e, Mapping) for e in self.examples
+        ):
+            raise InputError("examples= is a list of the model's arguments, such as [tokenizer('Hello')].")
         for name, least in ("max_batch", 1), ("max_tokens", 2):
             if not is_size(value := getattr(self, name)) or not least <= value <= _MAX_SIZE:
                 raise InputError(f"{name} must be a whole number from {least} up, not {value!r}.")

@@ -83,6 +83,10 @@ class Guards:
         ranges = {s: private.ValueRanges(self.axes[a].min, self.axes[a].max) for s, a in self.names.items()}
         region, kept = Region.within(ranges), {}
         first = {axis: symbol for symbol, axis in self.names.items()}
+        for axis, symbol in first.items():
+            if (step := self.axes[axis].step) > 1:
+                region, text = region.given(sympy.Eq(symbol % step, 0)), f"{axis} % {step} == 0"
+                kept[text] = Guard(text, "from multiple_of=")
         if self.profiles and not region.decide(union := self._in_a_profile(first)):
             region, text = region.given(union), as_python(union, self.names) or ""
             kept[text] = Guard(text, "from profiles=")

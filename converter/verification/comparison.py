@@ -33,8 +33,22 @@ class Comparison:
     #: Whether that row is wrong in itself, rather than rounded.
     wrong: bool = False
     cause: str = ""
-    #: The option of `to_trt` that would mend it.
-    mend: str = ""
+    #: The row to change in order to mend it, and the precision to give it. None leaves it in PyTorch.
+    remedy: tuple[Row, str | None] | None = None
+
+    @property
+    def mend(self) -> str:
+        """That change as an option of `to_trt`."""
+        if self.remedy is None:
+            return ""
+        row, precision = self.remedy
+        if precision is None:
+            return f"fallback=[{row.module!r}]" if row.module else f"fallback=[torch.ops.{row.operator}]"
+        return (
+            f"module_precision={{{row.module!r}: {precision!r}}}"
+            if row.module
+            else f"precision={precision!r}"
+        )
 
     @property
     def first(self) -> Row | None:
@@ -42,7 +56,7 @@ class Comparison:
         return None if self.index is None else self.rows[self.index]
 
     def __str__(self) -> str:
-        return self.excerpt(len(self.rows))
+        return self.excerpt(len(self.rows)) + f"\nThe first thing to try is {self.mend}." * bool(self.mend)
 
     def excerpt(self, around: int) -> str:
         """The table, cut to this many rows on each side of the marked one, and what follows from it."""
@@ -67,4 +81,4 @@ class Comparison:
             return "In the simulator, every layer matches PyTorch to within its rounding."
         lines = [f"The error first grows in {row.module or 'the model itself'}: {row.operator} {self.cause}."]
         lines += [f"  {row.place}: {row.code}"] if row.place else []
-        return "\n".join(lines + [f"To mend it, convert with {self.mend}."] * bool(self.mend))
+        return "\n".join(lines)

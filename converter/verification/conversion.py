@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from .. import simulator
 from ..capture import Capture, Inputs, private_copy, run_eagerly
-from ..core.errors import ConversionError, InputError, VerificationError, warn
-from ..core.options import Options
+from ..core.errors import ConversionError, InputError, VerificationError
+from ..core.options import Metric, Options
 from ..core.program import Method
 from ..core.report import Verification
+from ..passes.precision.metric import by_metric
 from ..passes.precision.ops import is_quantized
 from ..passes.precision.summary import float_format
 from ..runtime.torch.loaded_program import LoadedProgram
 from . import sets
+from .clipping import describe_clipping
 from .comparison import Comparison
 from .kernels import compare_on_gpu, faulty_fusion
 from .layers import compare_layers
@@ -30,8 +31,8 @@ from .reference import Reference, Tensors
 from .rounding import FORMATS
 from .samples import Unsuited, first_accepted, values_at_fault
 
-#: Beyond this distance, a quantized model gets a warning. At `UNRELATED`, little of it is left.
-FAR, UNRELATED = 0.25, 0.5
+#: The limit for a quantized model's distance, unless the user gives one.
+FAR = 0.25
 _ROWS_AROUND = 6
 _ACCUMULATE = (
     "The GPU may add up fp16 products in fp16: fp32_accumulation=True (--fp32-accumulation) prevents that."
@@ -93,24 +94,35 @@ def verify_conversion(
     if not quantized and limit is None:
         return checked
 
-    tensors, found = _distance(loaded, original, inputs, captured.held_out)
-    layers = functools.cache(lambda: graph.layers(tensors))
+    far = _distance(loaded, original, inputs, options.metric, captured.held_out)
+    if captured.held_out and options.metric is None:  # The example may be unlike all calibration data.
+        own = _distance(loaded, original, inputs, None)
+        far = own if own.mean > max(FAR, limit or 0) else far
+    layers = functools.cache(lambda: graph.layers(far.worst_on))
+    notes = list(checked.notes)
     if quantized:
-        note = "in the simulator, each layer also matches on its own inputs"
-        if graph.opaque:
-            note = "it has plugins, so its layers were not compared one by one"
         if layers().wrong:
             raise _failure(f"The converted model does not match {reference.label}.", layers())
-        checked = dataclasses.replace(checked, notes=(*checked.notes, note))
-    if limit is not None and not found <= limit:
-        closer = f" {_ACCUMULATE}" * format_of(loaded, format, options.fp32_accumulation).half_sums
-        raise _failure(_too_far(found, limit) + closer, layers())
-    if limit is None and found > FAR:
-        warn(
-            f"The quantized model is far from the original: its distance is {found:.2g}. Check that the "
-            f"calibration data is like the real inputs, or accept it with max_error=.\n{layers().excerpt(2)}"
+        note = "in the simulator, each layer also matches on its own inputs"
+        notes.append("it has plugins, so its layers were not compared one by one" if graph.opaque else note)
+    if options.calibration is not None and not captured.held_out:
+        notes.append("there was too little calibration data to hold any out, so new data may be further off")
+    if not far.mean <= (limit or FAR):
+        advice = (
+            ""
+            if limit
+            else " Check that the calibration data is like the real inputs, or accept it with max_error=."
         )
-    return dataclasses.replace(checked, distance=found, max_error=limit)
+        closer = f" {_ACCUMULATE}" * format_of(loaded, format, options.fp32_accumulation).half_sums
+        raise _failure(_too_far(far.mean, limit or FAR) + advice + closer, layers())
+    return dataclasses.replace(
+        checked,
+        notes=tuple(notes),
+        distance=far.mean,
+        worst_distance=far.worst if captured.held_out else None,
+        max_error=limit,
+        own_metric=options.metric is not None,
+    )
 
 
 def check_range(captured: Capture) -> None:
@@ -121,7 +133,7 @@ def check_range(captured: Capture) -> None:
             first_accepted(
                 lambda tensors: run_eagerly(private_copy(captured.model), inputs, tensors),
                 inputs,
-                inputs.sizes(end),
+                inputs.runnable(end),
             )
         except Unsuited as error:
             if not values_at_fault(captured.traced, error.tensors):
@@ -129,36 +141,50 @@ def check_range(captured: Capture) -> None:
 
 
 def verify_distance(
-    loaded: LoadedProgram, original: Reference, inputs: Inputs, limit: float | None
+    loaded: LoadedProgram, original: Reference, inputs: Inputs, before: Verification | None
 ) -> Verification:
-    """For a quantized model whose graph is no longer there."""
-    limit = UNRELATED if limit is None else limit
-    _, found = _distance(loaded, original, inputs)
-    if not found <= limit:
-        raise VerificationError(f"{_too_far(found, limit)} Give inputs like those it was calibrated on.")
+    """For a quantized model whose graph is no longer there. `before` is its first verification."""
+    limit = before.max_error if before and before.max_error and not before.own_metric else FAR
+    far = _distance(loaded, original, inputs, None)
+    clipping = describe_clipping(loaded, far.worst_on)
+    if not far.mean <= limit:
+        advice = "Give inputs like those it was calibrated on, or calibrate on inputs like these."
+        raise VerificationError("\n".join([f"{_too_far(far.mean, limit)} {advice}", *clipping]))
     note = "it is quantized, so only its distance from the original was checked"
     ran_on = "engine" if loaded.on_gpu() else "simulator"
-    return Verification(ran_on, original.label, found, limit, 1, (note,), distance=found)
+    return Verification(ran_on, original.label, far.mean, limit, 1, (note, *clipping), distance=far.mean)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Distances:
+    mean: float
+    worst: float
+    worst_on: Tensors
 
 
 def _distance(
     loaded: LoadedProgram,
     original: Reference,
     inputs: Inputs,
+    metric: Metric | None,
     held_out: Sequence[Sequence[torch.Tensor]] = (),
-) -> tuple[Tensors, float]:
-    """Inputs of the usual shape, and the distance on them. After tuning, that over all it held out."""
+) -> _Distances:
+    """Over the data that calibration has not seen, or else on the example."""
 
     def measure(tensors: Tensors) -> float:
         with same_draws(loaded.program):
             wanted, got = original(tensors), loaded.compute(tensors)
-        return sets.distance(loaded.method, got, wanted)
+        if metric is None:
+            return sets.distance(loaded.method, got, wanted)
+        return by_metric(metric, loaded.method.calling["result"], got, wanted)
 
     if not held_out:
-        return first_accepted(measure, inputs, inputs.sizes("opt"))
+        tensors, found = first_accepted(measure, inputs, inputs.runnable("opt"))
+        return _Distances(found, found, tensors)
     specs = inputs.tensors.items()
     batches = [{name: t.to(spec.dtype) for (name, spec), t in zip(specs, sample)} for sample in held_out]
-    return batches[0], math.sqrt(sum(measure(batch) ** 2 for batch in batches) / len(batches))
+    each = torch.tensor([measure(batch) for batch in batches], dtype=torch.float64)
+    return _Distances(float(each.mean()), float(each.max()), batches[int(each.argmax())])
 
 
 def _too_far(found: float, limit: float) -> str:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..passes.precision.distance import errors
-from .rounding import Format
+from ..passes.precision.distance import errors, scales
+from .rounding import ROUGH, Format
 
 #: An engine may be this many times as far from the exact result as PyTorch at the same precision.
 MULTIPLE = 4
@@ -17,7 +17,13 @@ FEW = 256
 #: From this limit up, an element of typical size would pass as zero.
 _TOO_WIDE = 0.5
 #: PyTorch is rounded plainly, and then shaken with each of the others.
-SEEDS = (None, *range(6))
+SEEDS = (None, *range(ROUGH))
+#: A channel with so many elements has a limit of its own.
+_CHANNEL = 16
+#: A shake is a few times as rough as rounding, so an element may be only this many times as far off.
+_SHAKEN = 1.5
+#: Shaking ends after so many runs, or after so many in a row that explain nothing more.
+_MOST_SHAKES, _PATIENCE = 96, 24
 
 #: The output as PyTorch computes it with rounding: plainly for None, else shaken with that seed.
 Rounded = Callable[[int | None], torch.Tensor]
@@ -59,31 +65,97 @@ def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Forma
     if want.numel() == 0:
         return Verdict(0, 0, empty=True)
 
-    def strays(seed: int | None) -> torch.Tensor:
-        other = rounded(seed)
-        return errors(other, want).nan_to_num(posinf=0) if other.shape == want.shape else torch.zeros(1)
-
-    found, is_float = errors(got, want), want.is_floating_point()
-    error, limit = float(found.max()), format.floor if is_float else 0.0
-    if error > limit and is_float:
-        own = strays(None)
-        # A threshold that PyTorch's rounding flips makes its largest error large, and must excuse no others.
-        usual = max(limit, MULTIPLE * _bulk(own))
-        limit = usual if _bulk(found) > usual else max(limit, MULTIPLE * float(own.max()))
-    if error <= limit:
-        return Verdict(error, limit, weakness=weakness(want, limit, format))
-    # A threshold or a tie can fall either way. Accept no more of those than shaking PyTorch brings about.
-    count = int((found > limit).sum())
-    if error < torch.inf and count * 2 <= max(want.numel(), 4):
-        for seed in SEEDS[1:]:
-            if int((strays(seed) > MULTIPLE * limit).sum()) >= count:
-                return Verdict(error, limit, weakness=weakness(want, limit, format), ties=count)
-    return Verdict(error, limit, _describe(got, want, found, count, limit))
+    if not want.is_floating_point():
+        return _excused(got, want, None, torch.zeros(()), rounded, format)
+    scale = scales(want, fewest=1)
+    if (error := float(errors(got, want, scale).max())) <= format.floor:
+        return Verdict(error, format.floor, weakness=weakness(want, format.floor, format))
+    limits = _limits(_strays(rounded(None), want, scale)).clamp(min=format.floor)
+    return _excused(got, want, scale, limits, rounded, format)
 
 
-def _bulk(errors: torch.Tensor) -> float:
-    """The error that nine elements in ten stay within."""
-    return float(errors.flatten().kthvalue(errors.numel() - errors.numel() // 10).values)
+def judge_logits(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Format) -> Verdict:
+    """As `judge`, and by the probabilities too.
+
+    A trained model's logits are large, so an error that is small beside them can change its choice. And its
+    least likely tokens may stray far in half precision without changing anything.
+    """
+    verdict = judge(got, want, rounded, format)
+    if verdict.problem or verdict.limit <= format.floor or not want.ndim or got.shape != want.shape:
+        return verdict
+
+    def moved(logits: torch.Tensor) -> float:
+        """The share of the probability that has gone to other classes, in the mean over all rows."""
+        apart = (
+            logits.float().softmax(-1) - want.float().softmax(-1) if logits.shape == want.shape else want * 0
+        )
+        return float(apart.nan_to_num().abs().sum(-1).mean()) / 2
+
+    error, limit = moved(got), max(format.floor, MULTIPLE * moved(rounded(None)))
+    for seed in range(ROUGH, 2 * ROUGH):
+        limit = max(limit, _SHAKEN * moved(rounded(seed))) if error > limit else limit
+    if error > limit:
+        return Verdict(
+            error, limit, f"gives other probabilities: {error:.2g} of them has moved (limit {limit:.2g})"
+        )
+    return Verdict(error, limit) if verdict.unchecked and limit < _TOO_WIDE / 2 else verdict
+
+
+def _strays(other: torch.Tensor, want: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    found = errors(other, want, scale) if other.shape == want.shape else torch.zeros(want.shape)
+    return found.nan_to_num_(posinf=0)
+
+
+def _limits(own: torch.Tensor) -> torch.Tensor:
+    """For each element, a multiple of PyTorch's own largest error: in the whole, or in its channel.
+
+    A threshold that PyTorch's rounding flips gives one huge error, which must excuse no others. So errors
+    count only up to a multiple of what nine in ten stay within.
+    """
+    inexact = own[own > 0]
+    bulk = (
+        inexact.kthvalue(len(inexact) - len(inexact) // 10).values if len(inexact) * 10 > own.numel() else 0
+    )
+    own = own.clamp(max=MULTIPLE * bulk)
+    limits = MULTIPLE * own.max()
+    for axis, size in enumerate(own.shape):
+        if size > 1 and own.numel() >= size * _CHANNEL:
+            others = [each for each in range(own.ndim) if each != axis]
+            limits = limits.minimum(2 * MULTIPLE * own.amax(others, keepdim=True))
+    return limits
+
+
+def _excused(
+    got: torch.Tensor,
+    want: torch.Tensor,
+    scale: torch.Tensor | None,
+    limits: torch.Tensor,
+    rounded: Rounded,
+    format: Format,
+) -> Verdict:
+    """An element beyond its limit passes if shaking PyTorch moves that very element about as far.
+
+    That is so for a near-tie, which each shake flips or not by chance. So PyTorch is shaken again for as long
+    as that explains further elements.
+    """
+    found = errors(got, want, scale)
+    beyond, limit = found > limits, float(limits.max())
+    left, idle = beyond.clone(), 0
+    for seed in range(ROUGH, _MOST_SHAKES if found.isfinite().all() else 0):
+        if not (before := int(left.sum())) or idle >= (_PATIENCE if before < FEW else _PATIENCE // 8):
+            break
+        left &= found > _SHAKEN * _strays(rounded(seed), want, scale)
+        idle = idle + 1 if int(left.sum()) == before else 0
+    if left.any():
+        worst = found.masked_fill(~left, 0)
+        at_worst = float(limits.expand(found.shape).flatten()[worst.argmax()])
+        return Verdict(float(worst.max()), at_worst, _describe(got, want, worst, int(left.sum()), at_worst))
+    coarse = errors(got, want, scales(want, _CHANNEL)) if scale is not None and beyond.any() else found
+    ties = int((coarse[beyond] > MULTIPLE * limit).sum())
+    if ties * 2 > max(want.numel(), 4):
+        return UNCOMPARED
+    error = float(found.masked_fill(beyond, 0).max())
+    return Verdict(error, limit, weakness=weakness(want, limit, format), ties=ties)
 
 
 def _moves_as_far(other: torch.Tensor, got: torch.Tensor, want: torch.Tensor) -> bool:

@@ -226,13 +226,9 @@ def _table(findings: list[_Finding]) -> Comparison:
     )
     if (at := next((i for i, end in enumerate(ends) if end.wrong), None)) is not None:
         if ends[at].overflows:
-            return Comparison(rows, at, True, "overflows fp16", _pin(rows[at], "fp32"))
-        option = (
-            f"fallback=[{rows[at].module!r}]"
-            if rows[at].module
-            else f"fallback=[torch.ops.{rows[at].operator}]"
-        )
-        return Comparison(rows, at, True, "gives another result than PyTorch from the same inputs", option)
+            return Comparison(rows, at, True, "overflows fp16", (rows[at], "fp32"))
+        cause = "gives another result than PyTorch from the same inputs"
+        return Comparison(rows, at, True, cause, (rows[at], None))
 
     # No layer is wrong, so what error there is comes from rounding. Find the first large step up.
     highest = list(itertools.accumulate((row.error for row in rows), max, initial=0.0))
@@ -242,16 +238,12 @@ def _table(findings: list[_Finding]) -> Comparison:
         return Comparison(rows)
     at = next(i for i, rise in enumerate(rises) if rise >= max(rises) / 2)
     if rows[at].precision == "quantized":
-        mend = _pin(rows[at], NAMES[dtype_of(ends[at].node)])
+        mend = (rows[at], NAMES[dtype_of(ends[at].node)])
         return Comparison(rows, at, False, "loses accuracy to quantization", mend)
     if rows[at].precision != "fp32":
-        return Comparison(rows, at, False, f"loses accuracy in {rows[at].precision}", _pin(rows[at], "fp32"))
+        return Comparison(rows, at, False, f"loses accuracy in {rows[at].precision}", (rows[at], "fp32"))
     # An fp32 layer only magnifies what an earlier one rounded.
     earlier = next((row for row in reversed(rows[:at]) if row.precision != "fp32"), None)
     return Comparison(
-        rows, at, False, "magnifies the rounding before it", _pin(earlier, "fp32") if earlier else ""
+        rows, at, False, "magnifies the rounding before it", (earlier, "fp32") if earlier else None
     )
-
-
-def _pin(row: Row, precision: str) -> str:
-    return f"module_precision={{{row.module!r}: {precision!r}}}" if row.module else f"precision={precision!r}"

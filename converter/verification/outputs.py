@@ -19,7 +19,7 @@ from ..core.report import Verification
 from ..runtime.common.input_checks import bind_axes, check_shapes
 from ..runtime.torch.loaded_program import LoadedProgram
 from . import sets
-from .judge import FEW, Verdict, judge
+from .judge import FEW, SEEDS, Verdict, judge, judge_logits
 from .quantized import Quantized
 from .randomness import same_draws
 from .reference import Reference, Tensors
@@ -90,6 +90,11 @@ def verify(
     if weak := list(dict.fromkeys(f"{name!r} {v.weakness}" for name, v in verdicts if v.weakness)):
         advice = "Check the weights, or give a real input as the example."
         warn(f"The output {'; '.join(weak[:3])}. {advice}")
+    if (largest := inputs.runnable("max")) != inputs.sizes("max"):
+        at = ", ".join(f"{axis}={size}" for axis, size in largest.items())
+        notes.append(
+            f"run up to {at}, as more would not fit in memory; larger sizes follow from the structure"
+        )
     if left_out:
         notes += [f"not checked at {given}" for given in left_out]
         warn(
@@ -154,7 +159,7 @@ def compare(
         with drawn():
             want = kept(reference(tensors))
         with drawn():
-            return _Outputs(kept(loaded.compute(tensors)), want, functools.cache(rounded))
+            return _Outputs(kept(loaded.compute(tensors)), want, functools.lru_cache(len(SEEDS))(rounded))
 
     calls = [call(tensors)]
     verdicts, as_sets = _verdicts(calls[0], loaded.method, format)
@@ -191,12 +196,14 @@ def _judge(calls: Sequence[_Outputs], name: str, format: Format) -> Verdict:
     """One output of these calls, as if it were one tensor."""
 
     def joined(part: Callable[[_Outputs], Tensors]) -> torch.Tensor:
-        return (
-            torch.cat([part(call)[name].flatten() for call in calls]) if calls[1:] else part(calls[0])[name]
-        )
+        each = [part(call)[name] for call in calls]
+        if len({tensor.shape for tensor in each}) > 1:
+            return torch.cat([tensor.flatten() for tensor in each])
+        return torch.stack(each) if calls[1:] else each[0]
 
     got, want = joined(lambda call: call.got), joined(lambda call: call.want)
-    return judge(got, want, lambda seed: joined(lambda call: call.rounded(seed)), format)
+    how = judge_logits if name.endswith("logits") and want.is_floating_point() else judge
+    return how(got, want, lambda seed: joined(lambda call: call.rounded(seed)), format)
 
 
 def format_of(loaded: LoadedProgram, precision: str, fp32_accumulation: bool = False) -> Format:
@@ -215,21 +222,29 @@ def _sizes_to_try(loaded: LoadedProgram, inputs: Inputs) -> Iterator[dict[str, i
             return False
         return True
 
-    ends = [inputs.sizes(end) for end in ("opt", "min", "max")]
+    ends = [inputs.runnable(end) for end in ("opt", "min", "max")]
     unguarded = dataclasses.replace(loaded.method, guards=())
-    for sizes in (ends[1], ends[2]):
+    for sizes in map(inputs.sizes, ("min", "max")):
         check_shapes(unguarded if any(map(allowed, ends)) else loaded.method, inputs.shapes(sizes))
     # Odd sizes find what round ones hide. They are kept small, as the largest shape is tried anyway.
-    steps = ({n: min(r.min + step, r.max) for n, r in inputs.axes.items()} for step in range(1, 65))
+    steps = (
+        {
+            n: min(r.min + (step if r.step == 1 else min(step, 3) * r.step), ends[2][n])
+            for n, r in inputs.axes.items()
+        }
+        for step in range(1, 65)
+    )
     inside = [sizes for sizes in steps if sizes not in ends and allowed(sizes)]
-    odd = max(inside, key=lambda sizes: sum(size % 2 for size in sizes.values()), default=None)
+    odd = max(
+        inside, key=lambda sizes: sum(n // inputs.axes[a].step % 2 for a, n in sizes.items()), default=None
+    )
     for i, sizes in enumerate(ends):
         if sizes not in ends[:i] and allowed(sizes):
             yield sizes
     if odd:
         yield odd
     for axes, end in itertools.product(inputs.profiles, ("min", "max")):
-        if (sizes := {name: getattr(extent, end) for name, extent in axes.items()}) not in (*ends, odd):
+        if (sizes := inputs.capped({name: getattr(r, end) for name, r in axes.items()})) not in (*ends, odd):
             ends.append(sizes)
             yield from filter(allowed, [sizes])
     real = {

@@ -22,6 +22,8 @@ _CHUNK = 2**18
 _TERMS_PER_ROUNDING = 8
 #: The root mean square of a rounding's relative error, in units of the format's epsilon.
 _ROUNDING = 0.21
+#: From this seed on, the operands of products are shaken too. Only that moves a sum that is near zero.
+ROUGH = 6
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Rounding(private.TorchDispatchMode):
         if written_arguments(op):
             result = op(*args, **kwargs)
             return result.copy_(self._round(result)) if _is_float(result) else result
+        if self.seed is not None and self.seed >= ROUGH and operator_traits(op).factors:
+            args = private.tree_map_only(_is_float, self._round, args)
         args, kwargs = private.tree_map_only(_is_float, lambda t: round_to(t, self.format), (args, kwargs))
         if self.seed is not None and torch.Tag.pointwise in getattr(op, "tags", ()):
             args = private.tree_map_only(float, self._constant, args)

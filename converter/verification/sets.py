@@ -17,8 +17,7 @@ import torch
 
 from ..core.program import Method
 from ..core.text import plural
-from ..passes.precision import distance as plain
-from ..passes.precision.distance import errors
+from ..passes.precision.distance import errors, result_distance, scales
 from .judge import FEW, MULTIPLE, SEEDS, UNCOMPARED, Verdict
 from .reference import Tensors
 from .rounding import Format
@@ -274,7 +273,7 @@ def judge_rows(
 
 def distance(method: Method, got: Tensors, want: Tensors) -> float:
     """The largest of an output. Where rows are paired, each that lacks a partner counts as an error of 1."""
-    found = {name: plain.distance(got[name], tensor) for name, tensor in want.items()}
+    found = {name: result_distance(got[name], tensor) for name, tensor in want.items()}
     for group in of_varying_length(method, want):
         if group.fits(got, want) and any(found[name] for name in group.axes):
             pairs = _Wanted(group, want).pair(got)
@@ -288,7 +287,7 @@ def distance(method: Method, got: Tensors, want: Tensors) -> float:
 def _plainly_right(got: torch.Tensor, want: torch.Tensor, format: Format) -> bool:
     if got.shape != want.shape or not want.numel():
         return got.shape == want.shape
-    return bool(errors(got, want).max() <= format.floor)
+    return bool(errors(got, want, scales(want, fewest=1)).max() <= format.floor)
 
 
 def _insensitive(

@@ -15,6 +15,7 @@ import converter
 from converter import ConversionError, Generation, InputError, runtime, to_trt
 from converter.cli import main
 from converter.core import _trt
+from converter.runtime.torch.loaded_program import LoadedProgram
 
 SMALL = {"vocab_size": 48, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = SMALL | {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8}
@@ -255,3 +256,20 @@ def test_weights_are_swapped_in_the_encoder_and_the_decoder_alike(tmp_path):
     m = converter.load(tmp_path)
     m.load_weights(model.state_dict())
     same(m.simulated(), model)
+
+
+@pytest.mark.parametrize("kind", ["Llama", "GPT2"])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_positions_that_start_again(kind, use_cache):
+    model, m = converted(kind)
+    given = {"position_ids": torch.tensor([[0, 1, 2, 0, 1], [0, 0, 1, 2, 3]]), "use_cache": use_cache}
+    torch.testing.assert_close(m.simulate(IDS, **given).logits, model(IDS, **given).logits, atol=1e-3, rtol=0)
+
+
+def test_it_is_checked_on_what_the_model_generates_from_the_examples(monkeypatch):
+    seen, compute = [], LoadedProgram.compute
+    monkeypatch.setattr(LoadedProgram, "compute", lambda m, given: seen.append(given) or compute(m, given))
+    to_trt(tiny("Llama"), Generation(2, 16, examples=[{"input_ids": [0, 5, 9], "attention_mask": [0, 1, 1]}]))
+    assert any(call["input_ids"].tolist() == [[5, 9]] and not call["keys_0"].any() for call in seen)
+    with pytest.raises(InputError, match="needs input_ids"):
+        to_trt(tiny("Llama"), Generation(2, 16, examples=[{"tokens": [1]}]))

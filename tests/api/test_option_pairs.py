@@ -22,6 +22,8 @@ OPTIONS = {
     "io_dtype": {"io_dtype": "fp16"},
     "max_error": {"max_error": 0.1},
     "tune": {"tune": True, "max_error": 0.1, "calibration": [X], "weight_only": "int8"},
+    "metric": {"metric": lambda got, want: (got["scores"] - want["scores"]).abs().max(), "max_error": 0.1},
+    "truncate_double": {"truncate_double": True},
     "tf32": {"tf32": True},
     "fp32_accumulation": {"fp32_accumulation": True},
     "target": {"target": "sm89"},

@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 import pickle
 
@@ -255,3 +256,29 @@ def test_a_fault_that_a_zero_adapter_hides_is_found(monkeypatch):
     with pytest.raises(VerificationError, match="other values for the swappable weights"):
         to_trt(model, ROWS, swappable=["*.lora_*"])
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+class Caching(nn.Linear):
+    scaled = None
+
+    @functools.cached_property
+    def squared(self):
+        return self.weight.detach().square()
+
+    def forward(self, x):
+        if self.scaled is None:
+            self.scaled = self.weight.detach() * 3
+        if "sum" not in self.sums:
+            self.sums["sum"] = self.weight.detach().sum(1)
+        return super().forward(x) + x @ (self.scaled + self.squared) + self.sums["sum"] + self.table
+
+
+def test_what_was_cached_before_conversion_follows_the_new_weights():
+    model, fresh, x = Caching(3, 3).eval(), Caching(3, 3).eval(), torch.randn(2, 3)
+    for each in model, fresh:
+        each.sums, each.table = {}, torch.arange(3.0)
+    model(x)
+    m = to_trt(model, x, swappable=["weight", "bias"])
+    m.load_weights(fresh.state_dict())
+    assert_matches(m, fresh, x)
+    assert model.scaled is not None and model.sums

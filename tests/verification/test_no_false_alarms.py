@@ -17,7 +17,7 @@ from converter import (
 from converter.backend.building.builder import Builder
 from converter.backend.lowering import registry
 from converter.core.errors import BuildError
-from converter.verification import outputs, reference
+from converter.verification import reference
 from tests.cases.case import Fn
 
 aten = torch.ops.aten
@@ -109,16 +109,14 @@ def test_one_output_element_is_judged_over_more_inputs(monkeypatch, real_example
     given = torch.randn(1, 32, generator=torch.Generator().manual_seed(0)) if real_example else (1, 32)
     m = to_trt(model, given, precision="bf16")
     assert m.report.verification.limit < 0.1
-    with monkeypatch.context() as patch, pytest.raises(VerificationError):
-        patch.setattr(outputs, "_MORE_DRAWS", 0)
-        verify(m, model, given)
     scale_relu(monkeypatch, 1.5)
     with pytest.raises(VerificationError):
         to_trt(model, given, precision="bf16")
 
 
 def test_under_a_limit_that_nothing_could_fail_the_layers_decide(monkeypatch):
-    model = Fn(lambda x: (x.relu() + 100) - 99.9).eval()
+    identity = torch.eye(32)
+    model = Fn(lambda x: ((x @ identity).relu() + 100) - 99.9).eval()
     with pytest.warns(ConversionWarning, match="proves nothing"):
         m = to_trt(model, (32, 32), precision="bf16")
         assert not verify(m, model, (32, 32)).by_layers

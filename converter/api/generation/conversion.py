@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 import transformers
@@ -17,6 +19,7 @@ from ...capture import (
     AbstractValue,
     Adapter,
     Reader,
+    WithCalls,
     as_input,
     on_cpu,
     private_copy,
@@ -38,6 +41,7 @@ from ...runtime.torch.generation.cache import Tensors
 from ...runtime.torch.generation.decoding import CacheLayout, Decoding
 from .. import pipeline
 from . import steps
+from .real_calls import filled, record_calls
 
 _Shapes = dict[str, Input]
 _CHECKED_TOKENS = 8
@@ -49,6 +53,11 @@ class _Part:
     inputs: _Shapes
     #: The inputs that belong to the cache, and stay in place from one token to the next.
     steady: Collection[str] = ()
+    calls: Sequence[Tensors] = ()
+
+    @property
+    def input_shape(self) -> WithCalls:
+        return WithCalls(self.inputs, [{name: call[name] for name in self.inputs} for call in self.calls])
 
 
 def convert(model: Raw, sizes: Generation, options: Options) -> Program:
@@ -56,7 +65,8 @@ def convert(model: Raw, sizes: Generation, options: Options) -> Program:
     started = time.perf_counter()
     layout, parts = _divide(model, sizes, options)
     programs = {
-        name: pipeline.convert(part.module, part.inputs, _for(name, options)) for name, part in parts.items()
+        name: pipeline.convert(part.module, part.input_shape, _for(name, options))
+        for name, part in parts.items()
     }
     programs = {"decoder": programs["decoder"], **programs}
     reports = [Report.from_dict(program.metadata.report) for program in programs.values()]
@@ -102,7 +112,9 @@ def _with_steady(method: Method, names: Collection[str]) -> Method:
 
 def check(model: Raw, sizes: Generation, options: Options) -> Support:
     parts = _divide(model, sizes, options)[1]
-    found = [pipeline.check(part.module, part.inputs, _for(name, options)) for name, part in parts.items()]
+    found = [
+        pipeline.check(part.module, part.input_shape, _for(name, options)) for name, part in parts.items()
+    ]
     return next((support for support in found if not support.ok), found[-1])
 
 
@@ -130,7 +142,43 @@ def _divide(model: Raw, sizes: Generation, options: Options) -> tuple[CacheLayou
         _check_last_position(parts["decoder"], layout)
         if options.verify:
             _check_against(called, layout, parts, source)
-    return layout, _parts(model, layout, source, found)
+        functions = {name: part.module for name, part in parts.items()}
+        with _as_capture_error(model):
+            calls = record_calls(
+                called, layout, functions, sizes.examples, source and _example(model, source, 1)
+            )
+    parts = _parts(model, layout, source, found)
+    return layout, {
+        name: _on_real_values(part, calls[name], calls["tokens"], layout) for name, part in parts.items()
+    }
+
+
+def _on_real_values(part: _Part, calls: list[Tensors], tokens: list[Tensors], layout: CacheLayout) -> _Part:
+    """The real calls are checked as they are. The examples for other sizes are made of their values."""
+    inputs, last = {name: copy.copy(spec) for name, spec in part.inputs.items()}, calls[-1]
+    for name, spec in inputs.items():
+        if name in layout.widths:
+            spec.example = filled(last[name], int(last["start"]))
+        elif name == "input_ids":
+            spec.example = torch.cat([call["input_ids"] for call in (calls[0], *tokens)], 1)[:, : spec.max[1]]
+        elif name == "position_ids":
+            spec.example = torch.arange(layout.max_tokens).roll(1)[None]  # the last, and then in order
+        elif name not in ("mask", "start", "source_mask"):
+            spec.example = last[name]
+    return dataclasses.replace(part, inputs=inputs, calls=calls)
+
+
+@contextlib.contextmanager
+def _as_capture_error(model: Raw) -> Iterator[None]:
+    try:
+        yield
+    except ConversionError:
+        raise
+    except Exception as error:
+        raise CaptureError(
+            f"{type(model).__name__} does not run with a cache of a fixed length: "
+            f"{type(error).__name__}: {error}"
+        ) from error
 
 
 def _source(model: Raw, sizes: Generation) -> Input:
@@ -159,6 +207,8 @@ def _tokens(model: Raw, batch: int, count: int) -> torch.Tensor:
 
 def _example(model: Raw, source: Input, batch: int) -> torch.Tensor:
     """At its smallest size, or for text at a few tokens."""
+    if source.example is not None and source.example.is_floating_point():
+        return source.example[:1].expand(batch, *source.example.shape[1:]).to("cpu", model.dtype)
     if model.main_input_name == "input_ids":
         return _tokens(model, batch, min(max(source.min[1], _CHECKED_TOKENS), source.max[1]))
     noise = torch.randn(batch, *source.min[1:], generator=torch.Generator().manual_seed(0))
@@ -189,11 +239,21 @@ def _probe(
     widths = {name: [t.shape[1], t.shape[3]] for name, t in own.items()}
     sliding = [bool(layer.is_sliding) for layer in caches.own(cache).layers][: len(widths) // 2]
     positions, name = steps.takes_positions(model), model.main_input_name if source else None
+    packs = positions and not source and _packs(model)
     layout = CacheLayout(
-        sizes.max_batch, sizes.max_tokens, dtype_name(dtype), widths, sliding, positions, name, masking
+        sizes.max_batch, sizes.max_tokens, dtype_name(dtype), widths, sliding, positions, name, masking, packs
     )
     crossed = {name: tensor for name, tensor in caches.source_tensors(cache).items() if tensor is not None}
     return layout, crossed | ({} if hidden is None else {"hidden": hidden})
+
+
+def _packs(model: Raw) -> bool:
+    """Whether a token whose position starts again is blind to the one before it."""
+    ids, positions = torch.tensor([[0, 2], [1, 2]]), torch.zeros(2, 2, dtype=torch.int64)
+    first, second = model(input_ids=ids, position_ids=positions, use_cache=False, return_dict=True).logits[
+        :, 1
+    ]
+    return torch.allclose(first, second, atol=1e-5)
 
 
 def _use_of_mask(model: Raw, example: torch.Tensor) -> str:
@@ -294,7 +354,7 @@ def _check_against(model: Raw, layout: CacheLayout, parts: Mapping[str, _Part], 
     decoding = Decoding(layout, eager, torch.device("cpu"), layout.max_tokens)
     prefix, encoded, cache, got = "decoder_" if source else "", {}, None, []
     ends = range((count + 1) // 2, count + 1)
-    try:
+    with _as_capture_error(model):
         if source:
             encoded["encoder_outputs"] = decoding.encode(
                 **{f"{layout.source}": _example(model, source, batch)}
@@ -303,13 +363,6 @@ def _check_against(model: Raw, layout: CacheLayout, parts: Mapping[str, _Part], 
             new = {prefix + name: t[:, 0 if "mask" in name else start : end] for name, t in given.items()}
             logits, cache = decoding.forward(1, cache=cache, **new, **encoded).to_tuple()
             got.append(logits.float())
-    except ConversionError:
-        raise
-    except Exception as error:
-        raise CaptureError(
-            f"{type(model).__name__} does not run with a cache of a fixed length: "
-            f"{type(error).__name__}: {error}"
-        ) from error
     hidden = encoded["encoder_outputs"][0] if source else None
     want = steps.call(model, None, given, hidden)[:, ends[0] - 1 :].float()
     half = [dtype for dtype in (model.dtype, getattr(torch, layout.dtype)) if dtype in HALF_DTYPES]

@@ -140,7 +140,7 @@ class Calls(nn.Module):
         tensors, axes = {}, {}
         for point, sizes in enumerate(self.points):
             for axis, extent in self.inputs.axes.items():
-                axes[f"at_{point}_{axis}"] = Range(extent.min, sizes[axis], extent.max)
+                axes[f"at_{point}_{axis}"] = Range(extent.min, sizes[axis], extent.max, extent.step)
             for name, shape in self.inputs.shapes(sizes).items():
                 tensors[f"at_{point}_{name}"] = spec = copy.copy(self.inputs.tensors[name])
                 spec.opt, spec.axes = shape, {i: f"at_{point}_{axis}" for i, axis in spec.axes.items()}

@@ -132,7 +132,7 @@ class Heap:
     def mentioned(self, ids: Collection[int]) -> set[int]:
         """Which of the objects with these ids are held, or have their id held, but by a module's tables."""
         tables = [id(holder.target) in self._tables for holder in self.holders]
-        parts: list[object] = [value for value in self._seen.values() if type(value) in (tuple, frozenset)]
+        parts: list[Raw] = [value for value in self._seen.values() if type(value) in (tuple, frozenset)]
         for before, is_table in zip(self._before, tables):
             parts += () if is_table else (*before, *before.values())
         found = set()

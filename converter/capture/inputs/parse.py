@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import inspect
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,14 @@ from .spec import Inputs
 _INPUT_DTYPES = {*DTYPES, "float64", "int16"} - {"int4", "float8_e4m3fn"}
 
 
+@dataclasses.dataclass(frozen=True)
+class WithCalls:
+    """An `input_shape`, and real calls that are checked at their own sizes. Their tensors are by name."""
+
+    input_shape: Any
+    calls: Sequence[dict[str, torch.Tensor]]
+
+
 def read_inputs(model: torch.nn.Module, input_shape: Any) -> Inputs:
     """Read `input_shape` as the arguments of `model`."""
     if not isinstance(model, torch.nn.Module):
@@ -48,6 +57,9 @@ def read_inputs(model: torch.nn.Module, input_shape: Any) -> Inputs:
 
 def bind(signature: inspect.Signature, input_shape: Any, float_dtype: torch.dtype) -> Inputs:
     """Read `input_shape` as the arguments of a function, whose float inputs default to `float_dtype`."""
+    if isinstance(input_shape, WithCalls):
+        inputs = bind(signature, input_shape.input_shape, float_dtype)
+        return dataclasses.replace(inputs, recorded=list(input_shape.calls))
     if isinstance(input_shape, Profiles):
         return joined([_bind(signature, each, float_dtype) for each in input_shape.each], _name_axes)
     inputs = _bind(signature, input_shape, float_dtype)
@@ -194,7 +206,8 @@ def _name_axes(tensors: dict[str, Input]) -> dict[str, Range]:
                     "so give them one range."
                 )
             if extent.min != extent.max:
-                axes[symbol], spec.axes[axis] = first, symbol
+                step = math.lcm(axes.get(symbol, first).step, spec.multiple_of.get(axis, 1))
+                axes[symbol], spec.axes[axis] = dataclasses.replace(first, step=step), symbol
     return axes
 
 

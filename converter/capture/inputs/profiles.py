@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -37,7 +38,7 @@ def joined(parts: Sequence[Inputs], name_axes: Callable[[dict[str, Input]], dict
         for name, spec in tensors.items():
             for index, axis in spec.axes.items():
                 own = part.tensors[name]
-                extent = Range(own.min[index], own.opt[index], own.max[index])
+                extent = Range(own.min[index], own.opt[index], own.max[index], axes[axis].step)
                 if (known := ranges.setdefault(axis, extent)).min != extent.min or known.max != extent.max:
                     raise InputError(f"In profile {number}, the axes named {axis!r} have different ranges.")
         profiles.append(ranges)
@@ -60,6 +61,8 @@ def _widest(name: str, specs: Sequence[Input]) -> Input:
     made.max = tuple(map(max, zip(*(spec.max for spec in specs))))
     examples = [spec.example for spec in specs if spec.example is not None]
     made.example, made.axes = max(examples, key=lambda example: example.numel(), default=None), {}
+    steps = {axis: math.gcd(*(spec.multiple_of.get(axis, 1) for spec in specs)) for axis in made.multiple_of}
+    made.multiple_of = steps
     for index, label in (pair for spec in specs for pair in spec.axes.items()):
         if made.axes.setdefault(index, label) != label:
             raise InputError(f"Axis {index} of {name!r} is named {made.axes[index]!r} and also {label!r}.")

@@ -31,6 +31,16 @@ class Inputs:
     recorded: list[dict[str, torch.Tensor]] = field(default_factory=list)
     #: With `profiles=`, the ranges of each. `axes` holds them all.
     profiles: tuple[dict[str, Range], ...] = ()
+    #: Where the largest sizes would exhaust this machine's memory, the largest at which PyTorch is run.
+    ceiling: dict[str, int] = field(default_factory=dict)
+
+    def runnable(self, which: str) -> dict[str, int]:
+        """As `sizes`, for a real run of the model."""
+        return self.capped(self.sizes(which))
+
+    def capped(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        fits = not self.ceiling or _volume(sizes) <= _volume(self.ceiling)
+        return {name: size if fits else min(size, self.ceiling[name]) for name, size in sizes.items()}
 
     def sizes(self, which: str) -> dict[str, int]:
         """Each dynamic axis at its "min", "opt" or "max": of the smallest, first or largest profile."""
@@ -104,7 +114,7 @@ def _example(
         tensor = (spec.example if real is None else real).detach().to("cpu", spec.dtype, copy=True)
         for axis, size in enumerate(shape):
             if size != tensor.shape[axis]:
-                tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+                tensor = tensor.index_select(axis, _positions(tensor, axis, size))
         return tensor.contiguous()
     if spec.dtype.is_floating_point:
         return torch.randn(shape, generator=generator).to(spec.dtype)
@@ -112,3 +122,10 @@ def _example(
     tensor = torch.randint(256 if spec.dtype == torch.uint8 else 2, shape, generator=generator)
     torch.atleast_1d(tensor)[..., :1].clamp_(min=1)  # so that no row of a mask hides everything
     return tensor.to(spec.dtype)
+
+
+def _positions(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    """An example is cropped, or repeated. Sorted integers may be offsets, and so stay sorted as they grow."""
+    length = tensor.shape[axis]
+    offsets = tensor.ndim == 1 and not tensor.is_floating_point() and bool((tensor.long().diff() >= 0).all())
+    return torch.arange(size) * length // size if offsets and size > length else torch.arange(size) % length

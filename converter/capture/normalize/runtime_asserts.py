@@ -17,6 +17,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import RuntimeAssert, ShapeEnv
 
 from ...core.errors import CaptureError, Unsupported
+from ...ir import meta
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC, attribute, called, emit, fake_mode, origin, val
 from ...ir.guards import Guards
@@ -52,6 +53,17 @@ def add_checks(graph: fx.Graph, guards: Guards, places: Places) -> list[str]:
     output = graph.output_node()
     output.args = ((*output.args[0], *(node for node, _ in checks)),)
     return [message for _, message in checks]
+
+
+def emit_condition(like: fx.Node, guards: Guards, condition: sympy.Basic) -> fx.Node | None:
+    """At the insertion point, a condition on sizes and values as a bool. None if it cannot be computed."""
+    known = _Assumptions(like.graph, guards, {})
+    if not condition.free_symbols <= known.sources.keys() | guards.names.keys():
+        return None
+    try:
+        return emit_number(like.graph, like, condition, known.tensor)
+    except Unsupported:
+        return None
 
 
 def _asserted(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
@@ -164,7 +176,8 @@ class _Assumptions:
             return emit(graph, node, aten.reshape.default, copy, [])
 
     def axis(self, symbol: sympy.Symbol) -> fx.Node:
-        graph, like, wanted = self.graph, next(iter(self.sources.values())), self.env.replace(symbol)
+        graph, wanted = self.graph, self.env.replace(symbol)
+        like = next(iter(self.sources.values()), None) or next(n for n in graph.nodes if meta.ORIGIN.on(n))
         place = self.sizes.get(symbol) or next(
             (node, axis)
             for node in graph.find_nodes(op="placeholder")

@@ -156,4 +156,6 @@ class Wrapper(nn.Module):
                 size, extent = tensor.shape[axis], self.found.inputs.axes[name]
                 self.found.guards.bind(name, size)
                 constrain_range(size, min=extent.min, max=extent.max)
+                if extent.step > 1:
+                    torch._check(size % extent.step == 0)
                 torch._check(size == first.setdefault(name, size))

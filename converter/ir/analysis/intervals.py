@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..graph import arguments, at_most, attribute, called, is_constant, smallest, statically_known, val
+from ..graph import arguments, attribute, called, is_constant, smallest, statically_known, val
 from ..symbolic.shape_env import from_data
 from ..traits import Family, in_family, is_matrix, moves
 from .values import ancestors
@@ -175,6 +175,10 @@ class Intervals:
             return a + (b if name == "add" else -b)
         if name in _RULES:
             return _RULES[name](self, node)
+        if name.endswith("nms"):  # the numbers of the boxes that are kept
+            return _below(val(args[0]).shape[0])
+        if name == "select" and called(args[0]) == "nonzero" and args[1] in (1, -1):
+            return _below(val(args[0].args[0]).shape[args[2]])
         if moves(node) or name in _WITHIN_OPERAND:
             return self([args[0], *(args[1:2] if name in _TWO_SOURCES else ())])
         return Interval(-1, 1) if in_family(node, Family.SQUASHING) else None
@@ -182,6 +186,14 @@ class Intervals:
     def _part(self, source: fx.Node, index: int) -> Interval | None:
         if in_family(source, Family.TIES) and "pool" not in called(source):
             return _positions(source) if index else self(source.args[0])
+        if (
+            called(source) == "unbind"
+            and called(source.args[0]) == "nonzero"
+            and source.args[1:] in ((1,), (-1,))
+        ):
+            source = source.args[0]
+        if called(source) in ("nonzero", "nonzero_numpy", "where"):
+            return _below(val(source.args[0]).shape[index]) if val(source.args[0]).ndim else None
         return self(source.args[0]) if moves(source) else None
 
 
@@ -196,7 +208,7 @@ def _is_opaque(node: fx.Node) -> bool:
 
 
 def _below(size: End) -> Interval:
-    return Interval(0, size - 1 if isinstance(size, int) or _is_end(size) else at_most(size))
+    return Interval(0, size - 1)
 
 
 def _positions(node: fx.Node) -> Interval:
@@ -288,6 +300,10 @@ _RULES = dict(
         ("ones ones_like new_ones", lambda of, node: Interval(1, 1)),
         ("softmax _softmax _safe_softmax sigmoid one_hot rand rand_like", lambda of, node: Interval(0, 1)),
         ("exp exp2 sqrt rsqrt var std linalg_vector_norm softplus", lambda of, node: _COUNT),
+        (
+            "nonzero",
+            lambda of, node: functools.reduce(operator.or_, map(_below, val(node.args[0]).shape or [1])),
+        ),
         ("searchsorted", lambda of, node: _below(val(node.args[0]).shape[-1] + 1)),
         ("bucketize", lambda of, node: _below(val(node.args[1]).shape[-1] + 1)),
     )

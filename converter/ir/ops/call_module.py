@@ -60,7 +60,9 @@ class KeptCall:
         args, kwargs = structure.build(self.arguments, dict(zip(map(str, range(1 << 30)), (*copies, *sizes))))
         found: dict[str, Raw] = {}
         result = self._on[device].forward(*args, **kwargs)
-        if any(private.version(c) and not c.equal(tensor) for c, tensor in zip(copies, tensors)):
+        # Under a dispatch mode, as in verification, no write is counted. On the CPU it is cheap to look.
+        suspects = [(c, tensor) for c, tensor in zip(copies, tensors) if private.version(c) or not c.is_cuda]
+        if not all(torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in suspects):
             raise self._unlike("writes to its arguments, which the rest of the model would not see")
         try:
             structure.match(self.result, result, found, ("its result",))

@@ -8,7 +8,7 @@ import functools
 import torch
 from torch import fx
 
-from ...capture import Capture
+from ...capture import Capture, emit_condition
 from ...core.ports import Port, Role
 from ...core.text import unique
 from ...ir import meta
@@ -54,10 +54,19 @@ class Assumptions:
     def _batch(self) -> Size | None:
         return separate_rows(self._captured)
 
-    def add(self, fails: fx.Node, message: str) -> None:
-        """At the insertion point. `fails` is a tensor of bools."""
-        axes = list(range(has_rows(fails, self._batch), val(fails).ndim))
-        self._found[emit_plain(fails, aten.any.dims, fails, axes) if axes else fails] = message
+    def within_rows(self, node: fx.Node) -> list[int]:
+        """The axes of a tensor over which one verdict is reached."""
+        return list(range(has_rows(node, self._batch), val(node).ndim))
+
+    def add(self, fails: fx.Node, message: str, of: fx.Node) -> None:
+        """At the insertion point. `fails` is a tensor of bools about the operands `of` a node."""
+        if axes := self.within_rows(fails):
+            fails = emit_plain(fails, aten.any.dims, fails, axes)
+        if (taken := meta.TAKEN.get(of)) is not None:  # in an arm that is not taken, anything goes
+            if (flag := emit_condition(of, self._captured.guards, taken)) is None:
+                return
+            fails = emit_plain(of, aten.logical_and.default, fails, flag)
+        self._found[fails] = message
 
     def result(self) -> Capture:
         if not self._found:

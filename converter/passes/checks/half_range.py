@@ -11,7 +11,7 @@ from ...capture import Capture
 from ...core.options import Options
 from ...ir import meta
 from ...ir.analysis.intervals import Intervals
-from ...ir.graph import floats, origin, val
+from ...ir.graph import floats, origin, statically_known, val
 from ...ir.traits import Access, attention_mask, is_softmax, only_copies, traits
 from ..precision.ops import FAKE_QUANTIZE
 from ..precision.unknown_range import UnknownRange
@@ -27,7 +27,10 @@ def check_half_range(captured: Capture, options: Options) -> Capture:
         return captured
     checks, intervals = Assumptions(captured), Intervals()
     graph = checks.module.graph
-    unknown, entering = UnknownRange(graph, captured.signature, captured.inputs.state_names), {}
+    unknown, entering = (
+        UnknownRange(graph, captured.signature, captured.inputs.state_names),
+        dict[fx.Node, fx.Node](),
+    )
     for source in filter(unknown.__contains__, graph.nodes):
         if not isinstance(val(source), torch.Tensor) or not floats(val(source)) or _is_fp16(source):
             continue
@@ -35,16 +38,20 @@ def check_half_range(captured: Capture, options: Options) -> Capture:
             if not intervals(source).within(-_LARGEST, _LARGEST):
                 entering.setdefault(_before_reshaping(source), reader)
     for source, reader in entering.items():
-        with graph.inserting_before(reader):
+        with graph.inserting_before(_next_call(source) if not meta.TAKEN.on(reader) else reader):
             call = functools.partial(emit_plain, reader)
             size = call(aten.abs.default, source)
-            # An infinity is as exact in fp16 as it is in fp32.
-            finite = call(aten.lt.Scalar, size, torch.inf)
+            size = call(
+                aten.masked_fill.Scalar, size, call(aten.eq.Scalar, size, torch.inf), 0
+            )  # which is exact
+            if (axes := checks.within_rows(size)) and statically_known(val(size).numel() > 0):
+                size = call(aten.amax.default, size, axes)  # under a budget, this can be found tile by tile
             checks.add(
-                call(aten.logical_and.default, call(aten.gt.Scalar, size, _LARGEST), finite),
+                call(aten.gt.Scalar, size, _LARGEST),
                 f"A value that comes from the inputs is beyond {_LARGEST:,.0f}, the largest in fp16, "
                 f"{origin(reader)}\nConvert with such inputs as the example, which keeps in fp32 what needs "
                 "it, or with precision='bf16'.",
+                reader,
             )
     return checks.result()
 
@@ -68,3 +75,8 @@ def _before_reshaping(node: fx.Node) -> fx.Node:
     while only_copies(node) and traits(node).access in (Access.RESHAPE, Access.PERMUTE, Access.BROADCAST):
         node = node.args[0]
     return node
+
+
+def _next_call(source: fx.Node) -> fx.Node:
+    """The first call after `source`. A check there does not part the layers that tiles could run through."""
+    return next(node for node in source.graph.nodes if node > source and node.op != "placeholder")

@@ -80,12 +80,14 @@ def join_assumptions(captured: Capture, options: Options) -> Capture:
         like = next((node for node in failures if not is_constant(node)), None) or next(iter(kept.values()))
         # The greatest number wins, and a failure early in the model may well be the cause of later ones.
         ordered = sorted(failures, reverse=True)
-        with graph.inserting_before(output):
+        inputs = dict(zip(captured.signature.input_names, graph.find_nodes(op="placeholder")))
+        # As early as can be, so that only a pointwise step follows each result, which its tiles can take.
+        with graph.inserting_before(max(*ordered, *inputs.values(), like).next):
             number = _number_of_failure(like, ordered, batch)
-            inputs = dict(zip(captured.signature.input_names, graph.find_nodes(op="placeholder")))
             spoiler = _Spoiler(like, number, batch)
-            kept = {port: spoiler.output(port, node, inputs) for port, node in kept.items()}
             number = _for_each_row(like, number)
+        with graph.inserting_before(output):
+            kept = {port: spoiler.output(port, node, inputs) for port, node in kept.items()}
         name = unique("failed_check", {*inputs, *captured.inputs.axes, *(port.name for port in kept)})
         kept[Port(name, role=Role.ASSUMPTION, messages=tuple(map(failures.__getitem__, ordered)))] = number
     output.args = (tuple(kept.values()),)
@@ -167,9 +169,10 @@ class _Spoiler:
 
     def _flag(self, node: fx.Node) -> fx.Node:
         """Whether the call has failed, in a shape that broadcasts to that of `node`."""
-        if has_rows(node, self._batch):
-            return self._call(aten.reshape.default, self._failed, [-1, *[1] * (val(node).ndim - 1)])
-        return self._call(aten.any.default, self._failed)
+        with node.graph.inserting_after(self._failed):
+            if has_rows(node, self._batch):
+                return self._call(aten.reshape.default, self._failed, [-1, *[1] * (val(node).ndim - 1)])
+            return self._call(aten.any.default, self._failed)
 
     def _like(self, node: fx.Node, op: fx.node.Target, *args: object) -> fx.Node:
         made = self._call(op, *args)

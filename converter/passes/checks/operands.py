@@ -13,6 +13,7 @@ from torch import fx
 
 from ...capture import Capture
 from ...core.options import Options
+from ...ir import meta
 from ...ir.analysis.intervals import Intervals
 from ...ir.analysis.values import ancestors
 from ...ir.graph import SYMBOLIC, arguments, called, op_name, origin, val
@@ -105,10 +106,10 @@ def _check_index(checks: Assumptions, of: Intervals, node: fx.Node, index: _Inde
     )
     if index.ignored is not None:
         outside = call(aten.logical_and.default, outside, call(aten.ne.Scalar, wide, index.ignored))
-    if (key := (positions, str(size), from_the_end)) not in seen:
+    if (key := (positions, str(size), from_the_end, meta.TAKEN.get(node))) not in seen:
         seen.add(key)
         among = f" for a length of {size}" if isinstance(size, int) else ""
-        checks.add(outside, f"An index of {op_name(node)} is out of range{among}, {origin(node)}")
+        checks.add(outside, f"An index of {op_name(node)} is out of range{among}, {origin(node)}", node)
     if called(node) in _WRITING.split():  # or the engine might write outside its tensor
         safe = call(aten.masked_fill.Scalar, positions, outside, 0)
         place = 1 if called(node) in ("index_put", "put") else 2
@@ -137,7 +138,7 @@ def _check_divisor(checks: Assumptions, of: Intervals, node: fx.Node) -> None:
         and not of(divisor).excludes_zero()
     ):
         zero = emit_plain(node, aten.eq.Scalar, divisor, 0)
-        checks.add(zero, f"An integer is divided by zero in {op_name(node)}, {origin(node)}")
+        checks.add(zero, f"An integer is divided by zero in {op_name(node)}, {origin(node)}", node)
         node.update_arg(1, emit_plain(node, aten.masked_fill.Scalar, divisor, zero, 1))
 
 
@@ -157,4 +158,6 @@ def _check_matrix(checks: Assumptions, node: fx.Node) -> None:
         return
     info = call(operator.getitem, variant, len(val(variant)) - 1)
     problem = "not positive definite" if "cholesky" in called(node) else "singular"
-    checks.add(call(aten.ne.Scalar, info, 0), f"A matrix of {op_name(node)} is {problem}, {origin(node)}")
+    checks.add(
+        call(aten.ne.Scalar, info, 0), f"A matrix of {op_name(node)} is {problem}, {origin(node)}", node
+    )

@@ -6,6 +6,10 @@ import torch
 
 _BINS = 2048
 _CANDIDATES = 100
+#: New data is now and then larger than any that calibration saw: by each factor, with this chance. Rounding
+#: costs little more on a wider grid, and clipping costs much, so this leaves headroom where the largest
+#: values matter.
+_GROWTH = {1.0: 0.9, 1.4: 0.08, 2.0: 0.02}
 
 
 class Histogram:
@@ -26,7 +30,7 @@ class Histogram:
         self._counts += torch.histc(tensor.abs().nan_to_num(0, 0), _BINS, 0, self._top)
 
     def threshold(self, steps: int) -> float:
-        """The clipping point with the least squared error, when the range below it has this many steps."""
+        """The clipping point with the least expected squared error, for a range of this many steps."""
         if self.peak == 0:
             return 0.0
         # The first bin holds the zeros, which are exact at any scale.
@@ -34,7 +38,12 @@ class Histogram:
             (torch.arange(1, _BINS, dtype=torch.float64) + 0.5) * self._top / _BINS,
             self._counts[1:],
         )
-        clips = torch.arange(_CANDIDATES, 0, -1, dtype=torch.float64)[:, None] * self.peak / _CANDIDATES
-        rounding = torch.minimum((clips / steps) ** 2 / 12, sizes**2)
-        errors = torch.where(sizes > clips, (sizes - clips) ** 2, rounding) @ counts
-        return float(clips[errors.argmin()])
+        clips = torch.arange(_CANDIDATES, 0, -1, dtype=torch.float64)[:, None] / _CANDIDATES * self.peak
+        clips = torch.cat([clips[: _CANDIDATES // 2] * max(_GROWTH), clips])
+
+        def errors(sizes: torch.Tensor) -> torch.Tensor:
+            rounding = torch.minimum((clips / steps) ** 2 / 12, sizes**2)
+            return torch.where(sizes > clips, (sizes - clips) ** 2, rounding) @ counts
+
+        expected = torch.stack([chance * errors(sizes * factor) for factor, chance in _GROWTH.items()]).sum(0)
+        return float(clips[expected.argmin()])

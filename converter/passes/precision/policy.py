@@ -7,7 +7,7 @@ import dataclasses
 import difflib
 import fnmatch
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import fx, nn
@@ -90,15 +90,16 @@ def apply_precision(captured: Capture, options: Options) -> Capture:
         with progress.step("Measuring ranges"):
             seen = Observed(probe.example_ranges(module, captured))
 
-    held_out: Sequence[tuning.Sample] = ()
+    held_out = seen.held_out
     if options.tune:
         assert options.max_error is not None
         trial = copy_module(module)
         moved = seen.moved(dict(zip(module.graph.nodes, trial.graph.nodes)))
         floats_in(trial.graph, pins=pins, ranges=moved.ranges)
         scheme.apply(trial.graph, moved, pins)
-        ranking, held_out = tuning.divide(seen.samples)
-        chosen = tuning.modules_to_pin(finish(trial), ranking, held_out, options.max_error)
+        ranking, held_out = tuning.divide(seen.samples, held_out)
+        measure = functools.partial(tuning.outputs_distance, captured, options.metric)
+        chosen = tuning.modules_to_pin(finish(trial), ranking, held_out, options.max_error, measure)
         tuned = given | {path: _unquantized(trial.graph, path, dtype) for path in chosen}
         pins = _pins(tuned, captured)
     graph = module.graph

@@ -25,7 +25,7 @@ _SIDES = {2: 16384, 3: 4096, 4: 256}
 
 
 def example_ranges(module: fx.GraphModule, captured: Capture) -> Ranges:
-    sizes = captured.inputs.sizes("opt")
+    sizes = captured.inputs.runnable("opt")
     if _largest_tensor(module, captured, sizes) > MAX_ELEMENTS and (ranges := _cropped(module, captured)):
         return ranges
     try:

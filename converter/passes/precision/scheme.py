@@ -23,12 +23,14 @@ from .correction import Means, correct_bias
 from .ops import DEQUANTIZE, FAKE_QUANTIZE
 from .ranges import Ranges, measure
 from .smoothing import smooth
-from .tuning import Sample, spaced
+from .tuning import HELD_OUT_ROWS, Sample, spaced
 
 #: This much of the calibration data is held in memory, for the steps that read it again.
 _KEPT_BYTES = 2**29
 #: How many rows of that give the statistics of each channel.
 _CHANNEL_ROWS = 32
+#: One batch in so many is held out from calibration.
+_HOLD_EVERY = 5
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,14 @@ class Observed:
     ranges: Ranges
     samples: Sequence[Sample] = ()
     means: Mapping[fx.Node, Means] = field(default_factory=dict)
+    #: The inputs that no scale was chosen on, so that they show what new data will do.
+    held_out: Sequence[Sample] = ()
 
     def moved(self, to: Mapping[fx.Node, fx.Node]) -> Observed:
         """For a copy of the graph."""
         tables = (self.ranges.peaks, self.ranges.per_term, self.ranges.histograms, self.means)
         *ranges, means = ({to[node]: found for node, found in table.items()} for table in tables)
-        return Observed(Ranges(*ranges), self.samples, means)  # type: ignore[arg-type]
+        return Observed(Ranges(*ranges), self.samples, means, self.held_out)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,9 @@ class Scheme:
         while self.weights and size < _KEPT_BYTES and (sample := next(samples, None)):
             kept.append([tensor.clone() for tensor in sample])  # a loader may fill one buffer again
             size += sum(tensor.nbytes for tensor in sample)
+        spare = kept[_HOLD_EVERY - 1 :: _HOLD_EVERY]
+        held_out = spaced(spare, HELD_OUT_ROWS) if spare else []
+        kept = [sample for sample in kept if not any(sample is other for other in held_out)]
         few = spaced(kept, _CHANNEL_ROWS) if kept else []
         if self.weights == "int8" and self.activations:
             every = self._place(module.graph, lambda path: None)
@@ -71,6 +78,10 @@ class Scheme:
         ranges = measure(
             module, itertools.chain(progress.bar("Calibrating", kept), samples), placement.activations
         )
+        for node, peak in measure(
+            module, held_out
+        ).peaks.items():  # what must not overflow is no matter of fit
+            ranges.peaks[node] = max(peak, ranges.peaks[node])
         for source, histogram in ranges.histograms.items():
             if histogram.peak == 0:
                 reader = placement.activations[source][0]
@@ -88,7 +99,8 @@ class Scheme:
 
         with progress.step("Correcting biases"):
             both = measure_channels(module, few, placement.weights, beside_quantized)
-        return Observed(ranges, kept, {layer: Means(*found.mean.chunk(2)) for layer, found in both.items()})
+        means = {layer: Means(*found.mean.chunk(2)) for layer, found in both.items()}
+        return Observed(ranges, kept, means, held_out)
 
     def apply(self, graph: fx.Graph, seen: Observed, pins: Pins) -> None:
         assert self.weights is not None

@@ -8,12 +8,14 @@ from typing import TypedDict
 import torch
 from torch import fx
 
+from ...core.errors import warn
+from ...core.options import Options
 from ...core.report import Kept
 from ...core.text import plural
 from ...ir import meta
 from ...ir.graph import called, floats, in_float64, op_name, origin, val
-from ...ir.traits import factors, flops, is_matrix, moves
-from .assign import NAMES
+from ...ir.traits import factors, flops, is_matrix, moves, total_flops
+from .assign import NAMES, PINNED
 from .kinds import STATISTICS
 from .ops import DEQUANTIZE, FAKE_QUANTIZE
 
@@ -71,6 +73,21 @@ def summarize(module: fx.GraphModule, tf32: bool) -> Summary:
         "float_format": float_format(module, tf32),
         "quantized": tuple(f"{plural(n, what)} in {format}" for (format, what), n in quantized.items()),
     }
+
+
+def warn_if_mostly_fp32(module: fx.GraphModule, options: Options) -> None:
+    """The user who asks for half precision expects its speed. What they have pinned is their own choice."""
+    if options.precision not in ("fp16", "bf16"):
+        return
+    reasons: collections.Counter[str] = collections.Counter()
+    for node in module.graph.nodes:
+        if flops(node) and _multiplies_in(node) == "fp32" and meta.KEPT.get(node) != PINNED:
+            reasons[_why_kept(node) or "within a branch or a loop"] += flops(node)
+    if 2 * reasons.total() > (total := total_flops(module.graph)):
+        warn(
+            f"{reasons.total() / total:.0%} of the matrix work is in fp32 ({reasons.most_common(1)[0][0]}), "
+            f"so the engine lacks the speed of {options.precision}. `report.kept` lists those layers."
+        )
 
 
 def _why_kept(node: fx.Node) -> str | None:

@@ -13,18 +13,24 @@ import torch
 from torch import fx
 from torch.fx.node import Argument
 
+from ...capture import Capture
 from ...core import progress
 from ...core.errors import InputError
+from ...core.options import Metric
+from ...core.program import Method
 from ...ir import meta
 from ...ir.graph import floats, origin, val
 from ...ir.ops.own_draws import OwnDraws
 from ...ir.traits import factors, flops
 from ..evaluate import Compute, Run, in_fp32, widen
-from .distance import distance
+from .distance import result_distance
+from .metric import by_metric
 from .ops import DEQUANTIZE, FAKE_QUANTIZE
 from .quantize import with_activation
 
 Sample = Sequence[torch.Tensor]
+#: The distance between the outputs of two runs.
+Measure = Callable[[Sample, Sample], float]
 #: How many rows rank the modules, and how many others then decide how many are pinned.
 RANKING_ROWS, HELD_OUT_ROWS = 8, 32
 #: What any pin costs, even of a residual sum alone, as a share of the average module.
@@ -33,8 +39,12 @@ _PIN = 0.25
 _MARGIN = 1.1
 
 
-def divide(samples: Sequence[Sample]) -> tuple[Sequence[Sample], Sequence[Sample]]:
-    """Those that rank the modules, and those held out from that."""
+def divide(
+    samples: Sequence[Sample], held_out: Sequence[Sample]
+) -> tuple[Sequence[Sample], Sequence[Sample]]:
+    """Those that rank the modules, and those that decide how many are pinned."""
+    if held_out:
+        return spaced(samples, RANKING_ROWS), held_out
     if len(samples) < 2:
         raise InputError(
             "tune=True needs at least two batches of calibration data: one to rank the layers, and another "
@@ -44,11 +54,17 @@ def divide(samples: Sequence[Sample]) -> tuple[Sequence[Sample], Sequence[Sample
 
 
 def modules_to_pin(
-    module: fx.GraphModule, ranking: Sequence[Sample], held_out: Sequence[Sample], limit: float
+    module: fx.GraphModule,
+    ranking: Sequence[Sample],
+    held_out: Sequence[Sample],
+    limit: float,
+    measure: Measure,
 ) -> list[str]:
     """From the most harmful for its size on. `module` is fully quantized."""
-    harm, size = _harm(module, ranking), _sizes(module.graph)
-    ranked = sorted(harm, key=lambda path: harm[path] / (size[path] + _PIN / len(harm)), reverse=True)
+    harm, size = _harm(module, ranking, measure), _sizes(module.graph)
+    ranked = sorted(
+        harm, key=lambda path: [h / (size[path] + _PIN / len(harm)) for h in harm[path]], reverse=True
+    )
     wanted = [Run(module, sample, _quantizing()).outputs() for sample in held_out]
 
     def meets_limit(count: int) -> bool:
@@ -56,8 +72,8 @@ def modules_to_pin(
             return not any(covers(pin, path) for pin in ranked[:count] for path in owners)
 
         runs = (Run(module, sample, _quantizing(left, rounded=True)).outputs() for sample in held_out)
-        sums = itertools.accumulate(_distance(got, want) ** 2 for got, want in zip(runs, wanted))
-        return all(total <= (limit / _MARGIN) ** 2 * len(held_out) for total in sums)
+        sums = itertools.accumulate(map(measure, runs, wanted))
+        return all(total <= limit / _MARGIN * len(held_out) for total in sums)
 
     with progress.step("Choosing the layers to pin"), OwnDraws():
         return ranked[: bisect.bisect_left(range(len(ranked)), True, key=meets_limit)]
@@ -73,23 +89,28 @@ def spaced(samples: Sequence[Sample], rows: int) -> Sequence[Sample]:
     return samples[:: math.ceil(len(samples) / math.ceil(rows / each))]
 
 
-def _harm(module: fx.GraphModule, samples: Sequence[Sample]) -> dict[str, float]:
-    """For each module, the squared distance of the outputs when it alone is quantized."""
+def _harm(
+    module: fx.GraphModule, samples: Sequence[Sample], measure: Measure
+) -> dict[str, tuple[float, float]]:
+    """For each module, the squared distance of the outputs when it alone is quantized.
+
+    A metric such as the share of changed labels is 0 for most modules. Their order is then by the second
+    number, which is the usual distance.
+    """
     starts: dict[str, fx.Node] = {}
     for node in module.graph.nodes:
         if node.target in (FAKE_QUANTIZE, DEQUANTIZE) and meta.EXACT.on(node):
             for reader in node.users:
                 starts.setdefault(_owners(reader)[0], node)
-    harm = dict.fromkeys(starts, 0.0)
+    harm = dict.fromkeys(starts, (0.0, 0.0))
     for sample in progress.bar("Ranking layers", samples):
         with OwnDraws():
             wanted, run = Run(module, sample, _quantizing()).outputs(), Run(module, sample, _quantizing())
             for node in run:
                 for path in [path for path, start in starts.items() if start is node]:
-                    found = _distance(
-                        run.branch(node, _quantizing(functools.partial(_is_first, path))).outputs(), wanted
-                    )
-                    harm[path] += found**2
+                    got = run.branch(node, _quantizing(functools.partial(_is_first, path))).outputs()
+                    own, usual = measure(got, wanted), max(map(result_distance, got, wanted))
+                    harm[path] = harm[path][0] + own**2, harm[path][1] + usual**2
     return harm
 
 
@@ -108,8 +129,13 @@ def _sizes(graph: fx.Graph) -> defaultdict[str, float]:
     return sizes
 
 
-def _distance(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> float:
-    return max(map(distance, got, wanted))
+def outputs_distance(captured: Capture, metric: Metric | None, got: Sample, wanted: Sample) -> float:
+    """Between two runs of the graph."""
+    if metric is None:
+        return max(map(result_distance, got, wanted))
+    method = Method(captured.signature.outputs, ())
+    results = [method.trim(dict(zip(captured.signature.output_names, run))) for run in (got, wanted)]
+    return by_metric(metric, captured.inputs.calling.result, *results)
 
 
 def _owners(reader: fx.Node) -> list[str]:

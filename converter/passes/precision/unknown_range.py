@@ -16,7 +16,7 @@ from ...core.ports import Role
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC, floats, val
 from ...ir.signature import Signature
-from ...ir.traits import is_matrix, is_softmax
+from ...ir.traits import Family, in_family, is_matrix, is_softmax
 from .ops import FAKE_QUANTIZE
 
 
@@ -32,7 +32,7 @@ class UnknownRange:
         for node in graph.nodes:
             if node.op != "call_function" or not _has_magnitude(node):
                 continue
-            if _is_layer(node):
+            if _is_layer(node) or (in_family(node, Family.NORM) and node not in lasting):
                 learned.add(node)
                 continue
             from_layers = any(source in learned for source in node.all_input_nodes)
@@ -55,7 +55,14 @@ class UnknownRange:
 
 
 def _is_layer(node: fx.Node) -> bool:
-    return is_matrix(node) or node.target is FAKE_QUANTIZE
+    """A library's own operator is taken for one, as it may be as costly."""
+    foreign = getattr(node.target, "namespace", "aten") not in (
+        "aten",
+        "prims",
+        "trt_converter",
+        "higher_order",
+    )
+    return is_matrix(node) or node.target is FAKE_QUANTIZE or foreign
 
 
 def _has_magnitude(node: fx.Node) -> bool:

@@ -71,6 +71,8 @@ def check_shapes(method: Method, shapes: Mapping[str, tuple[int, ...]]) -> dict[
                     f"{wrong}: axis {index} must be from {span.min} to {span.max}. "
                     "Convert with a wider range to allow more."
                 )
+            if span.step > 1 and size % span.step:
+                raise InputError(f"{wrong}: axis {index} must be a multiple of {span.step}.")
             here = f"axis {index} of {binding.name!r}"
             first_seen.setdefault(expected, here)
             if axes.setdefault(expected, size) != size:

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
 from torch import Tensor
 
 from .. import dtypes
 from ..network import Layer
 from .kernel import along, computes, require
+
+#: Is shown each quantize layer with its input and its scale, also within loops.
+ON_QUANTIZE: ContextVar[Callable[[Layer, Tensor, Tensor], None] | None] = ContextVar(
+    "on_quantize", default=None
+)
 
 
 def quantized(x: Tensor, dtype: str) -> Tensor:
@@ -37,6 +45,8 @@ def _scales(layer: Layer, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tens
 
 @computes("QUANTIZE")
 def quantize(layer: Layer, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    if watch := ON_QUANTIZE.get():
+        watch(layer, x, scale)
     return quantized(x / _scales(layer, x, scale, zero), layer.outputs[0].dtype)
 
 

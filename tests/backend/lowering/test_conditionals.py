@@ -146,7 +146,10 @@ def test_attention_that_is_wrong_on_the_gpu_is_written_out(fake_gpu, monkeypatch
 
     def faulty(engine, *given):
         wrong = any(layer.kind in kinds for layer in engine._network.layers)
-        return {name: value + wrong for name, value in compute(engine, *given).items()}
+        return {
+            name: value + (wrong and value.is_floating_point())
+            for name, value in compute(engine, *given).items()
+        }
 
     monkeypatch.setattr(ICudaEngine, "_compute", faulty)
     kinds = {"ATTENTION_INPUT"}

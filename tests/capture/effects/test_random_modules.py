@@ -1,15 +1,21 @@
-"""Random modules with state, branches on sizes, views and mutated arguments: right, or refused."""
+"""Random modules are converted rightly, or refused.
+
+They have state, branches on sizes, views, mutated arguments, hooks, shared modules and attention near loops.
+Those of a second kind are in half precision, with large inputs and state that lives for hundreds of calls.
+"""
 
 import collections
-import copy
 import random
 import warnings
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 from converter import ConversionError, Input, to_trt
+from tests.cases.case import Net
+from tests.support import assert_near
 
 MOST = 6
 
@@ -113,6 +119,15 @@ def _caught(m, y, st, k):
         return y
 
 
+def _attend_and_loop(m, y, st, k):
+    y = y[None].tanh()
+    return m.lstm(m.attention(y, y, y, need_weights=False)[0])[0][0]
+
+
+def _by_class(m, y, st, k):
+    return y + m.linear.weight[y.shape[0] % 4] if type(y) is torch.Tensor else -y
+
+
 STEPS = [
     *(_buffer, _rebind, _lazy, _counter, _tally, _window, _draw, _table, _grid, _longest, _set_on_one_path),
     *(_write_view, _write_if_shared, _write_rows, _assign, _write_argument, _rotate, _caught),
@@ -123,6 +138,11 @@ STEPS = [
     lambda m, y, st, k: y + y[:k].sum(0),
     lambda m, y, st, k: y.T.contiguous().view(-1, 4),
     lambda m, y, st, k: m.linear(y),
+    lambda m, y, st, k: m.hooked(y),
+    lambda m, y, st, k: m.twin(y).clamp(-6, 6) if m.twin is m.linear else y,
+    lambda m, y, st, k: m.layers(y) * (2 if type(m.layers[1]) is nn.Linear else 3),
+    _attend_and_loop,
+    _by_class,
 ]
 
 
@@ -137,6 +157,18 @@ class Random(nn.Module):
         self.calls = self.tally = self.rows = self.longest = 0
         self.hidden = self.table = self.last = self.grid = None
         self.window, self.gain = collections.deque(maxlen=3), 1.0
+        self.twin, self.layers = self.linear, nn.Sequential(relu := nn.ReLU(), nn.Linear(4, 4), relu)
+        self.attention, self.lstm = (
+            nn.MultiheadAttention(4, 2, batch_first=True),
+            nn.LSTM(4, 4, batch_first=True),
+        )
+        self.hooked = nn.Linear(4, 4)
+        gains = {choose.choice([lambda layer: layer, id, weakref.ref])(self.hooked): 6.0}
+        self.hooked.register_forward_hook(
+            lambda layer, args, y: (
+                y * max(gains.get(key, 1.0) for key in (layer, id(layer), weakref.ref(layer)))
+            )
+        )
         self.eval()
 
     def forward(self, x, st):
@@ -154,7 +186,7 @@ def converts_rightly(seed):
     model, choose = Random(seed), random.Random(-seed)
     low, high = (choose.randint(1, MOST),) * 2 if seed % 4 == 0 else (1, MOST)
     rows = Input(min=(low, 4), opt=(choose.randint(low, high), 4), max=(high, 4))
-    original, ours, theirs = copy.deepcopy(model), arguments(), arguments()
+    original, ours, theirs = Random(seed), arguments(), arguments()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -176,10 +208,47 @@ def converts_rightly(seed):
     return True
 
 
+BEFORE = [
+    lambda x: (x - 80_000) / 300,
+    lambda x: (x * x.flip(1)).sqrt() / 1e5,
+    lambda x: (x - x.mean(1, keepdim=True)) / (x.std(1, keepdim=True) + 1),
+    lambda x: x.long().float() / 70_000,
+    lambda x: x.square().log1p(),
+]
+CARRIED = [
+    lambda old, y: old + 1,
+    lambda old, y: 0.9995 * old + 0.0005 * y.abs().mean(0),
+    lambda old, y: old + y.square().sum(0) / 10,
+]
+
+
+def is_right_in_half_precision(seed):
+    choose = random.Random(seed)
+    scaled, carried, precision = (
+        choose.choice(BEFORE),
+        choose.choice(CARRIED),
+        choose.choice(["fp16", "bf16"]),
+    )
+
+    def forward(m, x):
+        y = m.layer(scaled(x))
+        m.kept = carried(m.kept, y)
+        return y, m.kept
+
+    torch.manual_seed(seed)
+    model = Net(forward, layer=nn.Linear(4, 4), kept=torch.zeros(4)).eval()
+    m = to_trt(model, (3, 4), precision=precision, verify=False)
+    with torch.no_grad():
+        for x in 80_000 + 300 * torch.randn(300, 3, 4):
+            got, want = m.simulate(x), model(x)
+    assert_near(got, want, tolerance=3e-2)
+    return True
+
+
 @pytest.mark.parametrize(
     "seeds", [range(20), pytest.param(range(20, 2020), marks=pytest.mark.slow)], ids=["quick", "long"]
 )
 def test_a_random_module_is_right_or_refused(seeds):
-    refused = sum(not converts_rightly(seed) for seed in seeds)
+    refused = sum(not (converts_rightly if seed % 10 else is_right_in_half_precision)(seed) for seed in seeds)
     print(f"{refused} of {len(seeds)} modules were refused")
     assert refused < len(seeds) * 0.6

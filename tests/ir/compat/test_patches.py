@@ -34,14 +34,14 @@ def process_state():
         gc.isenabled(),
         (max, min, math.pow, torch.compiler.is_exporting()),
         math,
-        {"len", "int", "float"} & globals().keys(),
+        {"len", "int", "float", "type", "isinstance"} & globals().keys(),
     )
 
 
 @pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
 def test_every_way_out_undoes_them(error):
     def forward(x):
-        if error and "len" in globals():  # the second trace, which has all the patches
+        if error and "int" in globals():  # the second trace, which has all the patches
             raise error
         return x * len(x) / math.sqrt(x.shape[0])
 

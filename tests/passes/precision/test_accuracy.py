@@ -54,7 +54,7 @@ def test_smoothing_evens_out_loud_channels(make, products, monkeypatch):
     model, shape = make()
     smoothed, x = int8(model, shape), torch.randn(shape)
     monkeypatch.setattr(scheme, "smooth", lambda *args: None)
-    plain = int8(model, shape)
+    plain = int8(model, shape, max_error=1)
     assert off_by(smoothed, model, x) < off_by(plain, model, x) / 2.5
     assert len(layers(smoothed, "ELEMENTWISE")) == len(layers(plain, "ELEMENTWISE")) + products
 
@@ -112,7 +112,7 @@ def test_tuning_pins_the_fewest_layers_and_its_pins_can_be_passed_back():
 def test_the_limit_is_met_on_data_that_did_not_rank(monkeypatch):
     ranked, harm = [], tuning._harm
     monkeypatch.setattr(
-        tuning, "_harm", lambda module, samples: ranked.extend(samples) or harm(module, samples)
+        tuning, "_harm", lambda module, samples, how: ranked.extend(samples) or harm(module, samples, how)
     )
     data = batches((8, 32), 4)
     for quiet in data[::2]:  # on these `fine` does little harm

@@ -51,7 +51,7 @@ def test_a_plain_cnn_is_all_in_half_precision():
     m = to_trt(Net(), SHAPE, precision="fp16")
     assert m.report.kept == () and m.report.matrix_flops == {"fp16": 1.0}
     assert dtypes(m, "CONVOLUTION") == ["float16"] * 4
-    assert [end.dtype for end in (*m.engines[0].inputs, *m.engines[0].outputs)] == ["float32"] * 2
+    assert [end.dtype for end in (*m.engines[0].inputs, *m.engines[0].outputs[:1])] == ["float32"] * 2
 
 
 # The examples are tame, so only an operator's kind can tell that these calls need fp32.

@@ -177,7 +177,7 @@ def test_the_limit_on_the_distance():
     with pytest.raises(VerificationError, match=r"too far from the original(.|\n)*loses accuracy to quant"):
         int8(model, max_error=1e-4)
     assert int8(model, max_error=0.1).report.verification.max_error == 0.1
-    with pytest.warns(ConversionWarning, match="far from the original"):
+    with pytest.raises(VerificationError, match=r"too far from the original.*limit 0.25"):
         to_trt(model, torch.randn(SHAPE) * 100, precision="int8", calibration=batches())
 
 

@@ -24,6 +24,8 @@ class Slots(CacheLayerMixin):
         super().__init__()
         self.keys, self.values, self.length, self.is_sliding = keys, values, length, is_sliding
         self.is_initialized = True
+        #: Transformers may leave out the mask for any other cache, and would then attend to empty slots.
+        self.is_compileable = isinstance(length, torch.Tensor)
 
     def lazy_initialization(self, *states: torch.Tensor) -> None:
         pass

@@ -35,6 +35,8 @@ class CacheLayout:
     #: For an encoder: the name of its input, and whether it "takes" a mask, "ignores" it or "needs" it.
     source: str | None = None
     source_mask: str = "takes"
+    #: Whether, with no cache and no mask, positions that start again begin a sequence of their own.
+    packs: bool = True
 
 
 class Decoding:
@@ -77,6 +79,15 @@ class Decoding:
             raise InputError(
                 f"{prefix}input_ids must have the shape (batch, tokens), not {tuple(ids.shape)}."
             )
+        alone = use_cache is False and cache is None and mask is None
+        if (
+            alone
+            and layout.packs
+            and not layout.source
+            and positions is not None
+            and (positions.diff() != 1).any()
+        ):
+            return CausalLMOutputWithPast(logits=self._packed(ids, positions)[:, -logits_to_keep:])
         (batch, count), past = ids.shape, int(cache.get_seq_length()) if cache is not None else 0
         self._check_size(batch, past + count, self._limit)
         if not past:
@@ -107,6 +118,15 @@ class Decoding:
         )
         joined = torch.cat(logits, 1) if logits[1:] else logits[0]
         return output(logits=joined, **{} if use_cache is False else {name: cache})
+
+    def _packed(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """The logits of rows that each hold several sequences, none of which sees another."""
+        rows = []
+        for row, places in zip(ids, positions.expand_as(ids)):
+            starts = ((places.diff() != 1).nonzero()[:, 0] + 1).tolist()
+            parts = zip(row[None].tensor_split(starts, 1), places[None].tensor_split(starts, 1))
+            rows.append(torch.cat([self.forward(input_ids=i, position_ids=p).logits for i, p in parts], 1))
+        return torch.cat(rows)
 
     def _source(self, given: dict[str, Raw]) -> Tensors:
         """Take the encoder's arguments out of `given`."""
