@@ -155,6 +155,7 @@ def _computation(module: fx.GraphModule) -> list[str]:
 
 def _normalized_trace(first: _Traced, model: nn.Module, inputs: Inputs) -> tuple[fx.GraphModule, Guards]:
     wrapper, module = _trace(model, inputs)
+    model.proof.calls, model.proof.claims = wrapper.found.calls  # and not those of a trace that was given up
     left_out = {line for line, axes in wrapper.found.guards.left_out().items() if not model.by_example(axes)}
     if not left_out <= first.wrapper.found.guards.left_out().keys():
         raise CaptureError("A later call takes a path that cannot be joined to the others.")

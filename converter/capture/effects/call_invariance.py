@@ -119,6 +119,7 @@ def _check(calls: Calls, changed: list[str], trace: Tracer) -> Proof:
         own = {symbol for symbol, (point, _) in places.items() if int(point) == call.point}
         own |= {other for symbol in own for other in guards.env.replace(symbol).free_symbols}
         numbers.append((call.layout, numbering.of([outputs[i] for i in call.outputs], index, own)))
+    assert proof.claims
     if any(numbers[first] != numbers[later] or numbers[later][1] is None for first, later in proof.claims):
         proof.problem = side_effects.NotFollowed([*proof.recurring, *changed])
     return proof

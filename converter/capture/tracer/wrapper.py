@@ -61,6 +61,8 @@ class _Findings:
     assumed: Places = dataclasses.field(default_factory=dict)
     outputs: list[str] = dataclasses.field(default_factory=list)
     effects: Effects = dataclasses.field(default_factory=Effects)
+    #: If the model is `Calls`, the calls and the claims of its proof.
+    calls: tuple[list[Any], list[Any]] = ([], [])
 
     def texts_used(self) -> set[Site]:
         return {site for site, reader in self.questions.texts.items() if reader.reads or reader.asked}
@@ -114,6 +116,8 @@ class Wrapper(nn.Module):
 
         result, assigned = paths.explore(run)
         assigns = json.loads(assigned)
+        if isinstance(self.model, Calls):
+            self.found.calls = self.model.proof.calls, self.model.proof.claims
         for node in paths.layouts.inputs.keys() & names:
             inputs.calling.require_contiguous(
                 names[node], paths.layouts.inputs[node], node in paths.layouts.at_start

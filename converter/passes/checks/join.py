@@ -26,6 +26,7 @@ from ...ir.graph import (
     is_constant,
     readers,
     smallest,
+    statically_known,
     val,
 )
 from ...ir.ops.kv_cache import UPDATE_CACHE
@@ -96,17 +97,18 @@ def join_assumptions(captured: Capture, options: Options) -> Capture:
 
 
 def _number_of_failure(like: fx.Node, failures: list[fx.Node], batch: Size | None) -> fx.Node:
-    """Of shape `(batch,)` or `(1,)`."""
+    """Of shape `(batch,)` or `(1,)`. Each reduction is a launch, so the small ones are made as one."""
     call, found, small = functools.partial(emit_plain, like), [], dict[bool, list[fx.Node]]()
     for number, failure in enumerate(failures, 1):
-        by_row = has_rows(failure, batch)
-        source = failure.args[0] if failure.target is aten.any.dims and failures[1:] else failure
-        if not (at_most(val(source).numel()) <= _SMALL and smallest(val(source).numel())):
-            source = failure
+        by_row, source = has_rows(failure, batch), failure
+        if failure.target is aten.any.dims and at_most(count := val(failure.args[0]).numel()) <= _SMALL:
+            source = failure.args[0] if smallest(count) else failure
         numbers = call(aten.mul.Tensor, call(aten._to_copy.default, source, dtype=torch.int32), number)
-        numbers = call(aten.unsqueeze.default, numbers, int(by_row))
-        numbers = call(aten.flatten.using_ints, call(aten.unsqueeze.default, numbers, -1), 1)
-        small.setdefault(by_row, []).append(numbers)
+        numbers = numbers if by_row else call(aten.unsqueeze.default, numbers, 0)
+        if source is failure:
+            found.append(numbers)
+        else:
+            small.setdefault(by_row, []).append(call(aten.flatten.using_ints, numbers, 1))
     for parts in small.values():
         found.append(
             call(aten.amax.default, call(aten.cat.default, parts, 1) if parts[1:] else parts[0], [1])
@@ -172,6 +174,8 @@ class _Spoiler:
         with node.graph.inserting_after(self._failed):
             if has_rows(node, self._batch):
                 return self._call(aten.reshape.default, self._failed, [-1, *[1] * (val(node).ndim - 1)])
+            if statically_known(val(self._failed).numel() == 1):
+                return self._call(aten.reshape.default, self._failed, [])
             return self._call(aten.any.default, self._failed)
 
     def _like(self, node: fx.Node, op: fx.node.Target, *args: object) -> fx.Node:

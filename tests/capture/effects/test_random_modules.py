@@ -246,7 +246,7 @@ def is_right_in_half_precision(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 2020), marks=pytest.mark.slow)], ids=["quick", "long"]
+    "seeds", [[*range(20), 153], pytest.param(range(20, 2020), marks=pytest.mark.slow)], ids=["quick", "long"]
 )
 def test_a_random_module_is_right_or_refused(seeds):
     refused = sum(not (converts_rightly if seed % 10 else is_right_in_half_precision)(seed) for seed in seeds)
