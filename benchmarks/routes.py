@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 from converter import Input, to_trt
-from converter.backend.building.builder import Builder
-from converter.backend.building.engine import with_kernels
+from converter.building.builder import Builder
 from converter.core import _trt
 from converter.core.options import Options
 from converter.core.ports import Binding
@@ -136,7 +135,7 @@ def _as_on_a_gpu() -> Iterator[None]:
 def _build(builder: Builder, ranges: Sequence[Input]) -> Engine:
     taken, given = _bindings(builder, "input"), _bindings(builder, "output")
     profile = Profile({end.name: Shapes(each.min, each.opt, each.max) for end, each in zip(taken, ranges)})
-    return with_kernels(builder.build(taken, given, profile), builder, profile)
+    return builder.with_kernels(builder.build(taken, given, profile), profile)
 
 
 def _bindings(builder: Builder, side: str) -> list[Binding]:

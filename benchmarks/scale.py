@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from converter import to_trt
-from converter.backend.building.builder import Builder
+from converter.building.builder import Builder
 from converter.core.text import memory
 from tests import fake_device
 

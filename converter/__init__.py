@@ -22,12 +22,12 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not follow __getatt
     from .api.tools.editing import split_conv as split_conv
     from .api.tools.tracing import Tracer as Tracer
     from .api.tools.tracing import trace as trace
-    from .backend.budget.activations import BudgetError as BudgetError
     from .backend.lowering import Tensor as Tensor
     from .backend.lowering import rule as rule
     from .backend.plugins.registry import kernel_plugin as kernel_plugin
     from .backend.support import UnsupportedError as UnsupportedError
     from .capture import record as record
+    from .core.errors import BudgetError as BudgetError
     from .core.errors import ConversionError as ConversionError
     from .core.errors import ConversionWarning as ConversionWarning
     from .core.errors import DeviceError as DeviceError
@@ -56,7 +56,7 @@ _HOMES = {
     "split_conv": "api.tools.editing",
     "Tracer": "api.tools.tracing",
     "trace": "api.tools.tracing",
-    "BudgetError": "backend.budget.activations",
+    "BudgetError": "core.errors",
     "Tensor": "backend.lowering",
     "rule": "backend.lowering",
     "kernel_plugin": "backend.plugins.registry",

@@ -57,6 +57,7 @@ def to_trt(
     target: str | Sequence[str] | None = None,
     backend: str = "auto",
     builder: Mapping[str, Raw] | None = None,
+    portable: bool | str = False,
     fallback: bool | Sequence[Raw] = False,
     swappable: Sequence[str] | None = None,
     verify: bool = True,
@@ -94,6 +95,8 @@ def to_trt(
         target: the GPUs to build for, such as "sm86". By default this GPU; with none, SM 80 and later.
         backend: "tensorrt", "rtx", or "auto" for standard TensorRT where it is installed and usable.
         builder: TensorRT's own settings, such as {"optimization_level": 5} (docs/api.md).
+        portable: let any TensorRT from 10.3, or from a version such as "10.15", build the saved model with
+            no torch. `save` then also writes a few of the inputs that it was verified on (docs/portable.md).
         fallback: True leaves in PyTorch what does not convert. A list of module paths, module classes and
             operators leaves those there as well (docs/fallback.md).
         swappable: patterns such as "*.lora_*", for weights that `load_weights` can change with no build.
@@ -184,5 +187,5 @@ def load(
     with store.opened(folder) as saved:
         program = read_program(saved)
     plugins.register(program.engines)
-    store.check_version(program)
+    store.check_version(program, folder)
     return stand_in(program, {}, cuda_graphs=cuda_graphs, max_contexts=max_contexts)

@@ -9,8 +9,11 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..core.aliases import Raw
+from ..core.capabilities import NEWEST, OLDEST, read_version
 from ..core.errors import InputError
-from ..core.options import BACKENDS, FLOATS, PRECISIONS, QUANTIZED, BuilderSettings, Named, Options
+from ..core.gpu import read_targets
+from ..core.options import BACKENDS, FLOATS, PRECISIONS, QUANTIZED, Named, Options
+from ..core.recipe import BuilderSettings
 from ..core.text import dtype_name
 from ..core.units import read_bytes
 from ..runtime.serialization.engine_cache import Cache
@@ -127,18 +130,18 @@ def _patterns(given: Raw) -> tuple[str, ...] | None:
     return patterns or None
 
 
-def _targets(given: Raw) -> tuple[str, ...]:
-    if given is None:
-        return ()
-    if isinstance(given, str):
-        given = given.split(",")
-    targets = []
-    for target in given if isinstance(given, Iterable) else [given]:
-        match = re.fullmatch(r"(?:sm[_ ]?)?(\d{1,2})\.?(\d)", str(target).strip().lower())
-        if not match:
-            raise InputError(f"Unknown target {target!r}. Name the GPU's compute capability, such as 'sm86'.")
-        targets.append(f"sm{match[1]}{match[2]}")
-    return tuple(dict.fromkeys(targets))
+def _portable(given: Raw) -> str | None:
+    oldest, newest = (".".join(map(str, version)) for version in (OLDEST, NEWEST))
+    if given is None or isinstance(given, bool):
+        return oldest if given else None
+    # As a float, 10.10 would be 10.1.
+    text = str(given).strip() if isinstance(given, (str, int)) else ""
+    if not re.fullmatch(r"\d+(\.\d+)*", text) or not OLDEST <= read_version(text) <= NEWEST:
+        raise InputError(
+            f"portable= takes True, or as text the oldest TensorRT that is to build the model, from "
+            f"'{oldest}' to '{newest}', not {given!r}."
+        )
+    return ".".join(map(str, read_version(text)))
 
 
 def _whole(name: str, given: Raw, most: int) -> int:
@@ -180,9 +183,10 @@ _READERS: dict[str, Callable[[Raw], Raw]] = {
     "tf32": lambda given: _flag("tf32", given),
     "fp32_accumulation": lambda given: _flag("fp32_accumulation", given),
     "truncate_double": lambda given: _flag("truncate_double", given),
-    "target": _targets,
+    "target": read_targets,
     "backend": lambda given: _one_of("backend", given, BACKENDS),
     "builder": _builder,
+    "portable": _portable,
     "verify": lambda given: _flag("verify", given),
     "cache": _optional(lambda given: given if isinstance(given, Cache) else Cache(given)),
     "fallback": _fallback,

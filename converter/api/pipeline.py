@@ -16,12 +16,12 @@ from .. import verification
 from ..backend.budget.activations import build_within_budget, warn_if_costly
 from ..backend.budget.total import OnHost, build_within_gpu_budget
 from ..backend.budget.weight_streaming import share_weight_budget
-from ..backend.building.builder import choose_backend, choose_targets
 from ..backend.building.engine import Built, Piece, bindings, build_engine, lower_piece
 from ..backend.lowering.patterns.optional import optional_forms
 from ..backend.partition.build_steps import build_steps, left_in_pytorch
 from ..backend.partition.partitioner import partition
 from ..backend.support import Support, warn_of_int8_activations
+from ..building.builder import choose_backend, choose_targets
 from ..capture import Capture, Inputs, capture, check_allocatable, initial_bytes, keep_outputs, observing
 from ..core import gpu, progress
 from ..core.aliases import Raw
@@ -38,9 +38,11 @@ from ..passes.order import run_passes
 from ..passes.precision import summary
 from ..passes.precision.ops import is_quantized
 from ..runtime.common.input_checks import describe
+from ..runtime.portable.answers import Calls, dumps
 from ..runtime.torch import cuda_torch
 from ..runtime.torch.loaded_program import LoadedProgram
 from ..runtime.torch.swappable import fingerprint, with_weights
+from ..verification.answers import record_answers
 from ..verification.comparison import Comparison
 from ..verification.conversion import check_range, verify_conversion, verify_distance
 from ..verification.layers import compare_layers
@@ -102,13 +104,15 @@ def _build_and_verify(
         warn_if_costly(built)
     program = _assemble(captured, built, options, outside)
 
-    checked = None
-    if options.verify and tiles and like is None:
+    checked, calls = None, Calls(())
+    if options.verify and tiles and like is None and not options.portable:  # which keeps calls at full size
         checked = _verify_smaller(model, input_shape, options, tiles)
     if options.verify and checked is None:
         check_allocatable(captured.traced, True)
         with _beside(program, captured.model, captured.inputs) as (loaded, original):
             checked = verify_conversion(loaded, original, captured, options)
+            if options.portable:
+                calls = record_answers(loaded, original, captured, options)
         if program.main.swappable and not is_quantized(captured.graph):
             _verify_swapped(program, captured, options)
     for engine in program.engines:  # last, so that verification reads the weights that are in memory anyway
@@ -127,9 +131,15 @@ def _build_and_verify(
         extra_flops=built.extra_flops + (1 + built.extra_flops) * experts.extra_flops(captured.graph.graph),
         fallbacks=built.fallbacks,
         frozen_observers=observing(captured.model),
+        portable=options.portable,
+        saved_calls=len(calls.calls),
         **summary.summarize(captured.graph, options.tf32),
     )
-    return program.with_metadata(report=report.to_dict())
+    constants = dataclasses.replace(
+        program.constants, answers={"forward": dumps(calls)} if calls.calls else {}
+    )
+    program = dataclasses.replace(program, constants=constants)
+    return program.with_metadata(report=report.to_dict(), portable=options.portable)
 
 
 def _capture(model: nn.Module, input_shape: Raw, options: Options) -> Capture:
@@ -175,6 +185,7 @@ def _verify_smaller(
 
 def _assemble(captured: Capture, built: Built, options: Options, outside: swappable.Outside) -> Program:
     inputs, initial = captured.inputs.bindings(), initial_bytes(captured.inputs)
+    between, mixing = built.memory.between if built.memory else 0, rows.why_dependent(captured.traced)
     method = Method(
         (
             *(Port.of(each, Role.STATE if each.name in initial else Role.ARGUMENT) for each in inputs),
@@ -185,7 +196,9 @@ def _assemble(captured: Capture, built: Built, options: Options, outside: swappa
         built.axes,
         captured.guards.settle(),
         dataclasses.asdict(captured.inputs.calling),
-        independent=(str(inputs[0].shape[0]),) if rows.independent(captured.traced) else (),
+        independent=(str(inputs[0].shape[0]),) if mixing is None else (),
+        mixes_rows=mixing or "",
+        activation_budget=options.memory_budget and options.memory_budget - between,
         remembered={name: tree for name, tree in captured.inputs.state.items() if tree},
     )
     if not outside.tensors:
@@ -281,28 +294,17 @@ def summarize(program: Program, model: str, precision: str, started: float) -> R
     def described(ends: tuple[Binding, ...]) -> tuple[str, ...]:
         return tuple(f"{end.name}: {end.dtype} {describe(method, end)}" for end in ends)
 
-    method, engines = program.main, program.engines
-    builders = {gpu.describe_builder(engine.backend, engine.version, engine.targets) for engine in engines}
+    method = program.main
     return Report(
         model,
         precision,
-        ", ".join(builders) or "nothing",
-        described(method.arguments),
-        described(method.results),
-        layers=sum(engine.layers for engine in engines),
-        activation_bytes=(max if program.main.on_host else sum)(
-            engine.activation_bytes for engine in engines
-        ),
-        weight_bytes=sum(engine.weight_bytes for engine in engines),
+        inputs=described(method.arguments),
+        outputs=described(method.results),
         seconds=time.perf_counter() - started,
         draws=has_random_fills(program),
         seeded=method.takes_seed,
         guards=tuple(guard.condition for guard in method.guards),
-        kernels=tuple(
-            dataclasses.replace(kernel, engine=index)
-            for index, engine in enumerate(engines)
-            for kernel in engine.kernels
-        ),
+        **program.builder_figures(),
     )
 
 

@@ -20,7 +20,7 @@ def register(subparsers: options.Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     given = options.read_options(args)
-    model, input_shape = options.read_model(args)
+    model, input_shape, _ = options.read_model(args)
 
     from ..api.functions import compare
 

@@ -12,7 +12,12 @@ from typing import Protocol
 
 from ..core.aliases import Json, Raw
 from ..core.errors import InputError
+from ..core.gpu import read_targets
+from ..runtime.portable import engine_file
+from ..runtime.portable.rebuild import rebuilt
+from ..runtime.serialization import store
 from . import options
+from .timing import time_folder
 
 
 class _Result(Protocol):
@@ -30,10 +35,17 @@ def register(subparsers: options.Commands) -> None:
         return parser
 
     parser = command("convert", "build an engine, check it against PyTorch and print the report", _convert)
-    parser.add_argument("-o", "--output", metavar="DIR", help="save model.plan and model.json here")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="DIR",
+        help="save model.plan and model.json here, or name an .engine file for Ultralytics",
+    )
     parser.add_argument("--simulation", action="store_true", help="also save what `simulate` needs")
     command("check", "list everything that would not convert, without building", _check)
-    parser = command("bench", "convert, then measure the engine beside PyTorch", _bench)
+    parser = command(
+        "bench", "convert, then measure the engine beside PyTorch; or time a saved folder", _bench
+    )
     parser.add_argument(
         "--warmup", type=int, default=20, metavar="N", help="calls before timing (default 20)"
     )
@@ -48,21 +60,32 @@ def _show(run: _Run, args: argparse.Namespace) -> int:
 
 
 def _convert(args: argparse.Namespace, given: dict[str, Raw]) -> _Result:
-    if args.output and Path(args.output).expanduser().is_file():
+    path = Path(args.output).expanduser() if args.output else None
+    if path and path.is_file() and not engine_file.is_named(path):
         raise InputError(f"Cannot save to {args.output}: it is a file. Give a folder.")
-    model, input_shape = options.read_model(args)
+    model, input_shape, metadata = options.read_model(args)
+    if path and engine_file.is_named(path) and "ultralytics" not in metadata:
+        raise InputError("An .engine file is for a checkpoint of Ultralytics. Give this model a folder.")
 
     from ..api.functions import to_trt
 
     converted = to_trt(model, input_shape, **given)
-    if args.output:
-        converted.save(args.output, simulation=args.simulation)
-    print(f"Saved to {args.output}" if args.output else "Not saved: pass -o DIR to keep the engine.")
+    program = converted._loaded.program
+    program = program.with_metadata(**{name: value for name, value in metadata.items() if value})
+    if path and engine_file.is_named(path):
+        bare = engine_file.stripped(program)
+        if program.main.assumptions:
+            bare = rebuilt(bare, backend=bare.engines[0].backend, target=read_targets(given.get("target")))[0]
+        engine_file.write(bare, path)
+    elif path:
+        with_networks = args.simulation or program.metadata.portable
+        store.save(program, path, simulation=store.networks_of(program) if with_networks else None)
+    print(f"Saved to {args.output}" if path else "Not saved: pass -o DIR to keep the engine.")
     return converted.report
 
 
 def _check(args: argparse.Namespace, given: dict[str, Raw]) -> _Result:
-    model, input_shape = options.read_model(args)
+    model, input_shape, _ = options.read_model(args)
 
     from ..api.functions import check
 
@@ -70,7 +93,9 @@ def _check(args: argparse.Namespace, given: dict[str, Raw]) -> _Result:
 
 
 def _bench(args: argparse.Namespace, given: dict[str, Raw]) -> _Result:
-    model, input_shape = options.read_model(args)
+    if options.is_saved(args, "--json", "--warmup", "--runs"):
+        return time_folder(args.model, args.warmup, args.runs)
+    model, input_shape, _ = options.read_model(args)
 
     from ..api.benchmarking import benchmark
 

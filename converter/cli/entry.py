@@ -16,6 +16,8 @@ from ..core.errors import ConversionError, ConversionWarning
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _COMMANDS = (
     "convert",
+    "build",
+    "run",
     "compare",
     "memory",
     "profile",

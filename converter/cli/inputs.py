@@ -1,16 +1,22 @@
-"""Reads `--input`: a shape as people type it, with a name and a dtype if they like."""
+"""Reads `--input`: a shape as people type it, an example, a photograph or a literal value."""
 
 from __future__ import annotations
 
+import ast
 import inspect
 import os
 import re
 import tokenize
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ..core.aliases import Raw
 from ..core.errors import InputError
-from ..core.spec import Input
+from ..core.images import SUFFIXES
+from ..core.spec import UNSET, Input
 
 if TYPE_CHECKING:
     import torch
@@ -19,22 +25,77 @@ if TYPE_CHECKING:
 _NAME = r"""(?:'(?P<quoted>[^']+)'|(?P<name>[A-Za-z_][\w.]*)(?<!\.npy))\s*(?:=|:(?!(?<=^.:)[\\/]))\s*"""
 _WHOLE = re.compile(rf"(?:{_NAME})?(?P<body>.*?)(?:\s*:\s*(?P<dtype>[a-z][\w.]*))?", re.IGNORECASE)
 _NEXT = re.compile(r"\s*,\s*(?=(?:'[^']+'|[A-Za-z_][\w.]*)\s*[:=])")
+_LITERAL = re.compile(
+    r"(?P<name>[A-Za-z_]\w*)\s*=\s*"
+    r"""(?P<value>[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|[A-Za-z_][\w-]*|'[^']*'|"[^"]*")"""
+)
 _SIZE = re.compile(r"(?P<sizes>-?\d+(?:\.\.\d+){0,2})(?:@(?P<label>\w+))?")
 _SEPARATOR = re.compile(r"\s*[,×*]\s*|\s*[xX]\s*(?=-?\d)|\s+")
 
 
-def parse_inputs(text: str) -> list[Input]:
+@dataclass(frozen=True)
+class Typed:
+    """One `--input`, as far as it can be read without the model."""
+
+    #: None for a photograph that was given no shape.
+    spec: Input | None
+    name: str | None = None
+    photograph: Path | None = None
+    dtype: str | None = None
+    #: `iters=3` is a number, unless the parameter takes a tensor. It is then a shape.
+    number: int | None = None
+
+
+def parse_inputs(text: str) -> list[Typed]:
     """One input, or several named ones with commas between them, as trtexec takes them."""
-    return [parse_input(part) for part in _NEXT.split(text)]
+    return [_typed(part) for part in _NEXT.split(text)]
+
+
+def _typed(text: str) -> Typed:
+    if found := _LITERAL.fullmatch(text.strip()):
+        name, value = found["name"], literal(found["value"])
+        return (
+            Typed(None, name, number=value)
+            if type(value) is int
+            else Typed(Input(value=value, name=name), name)
+        )
+    match = _WHOLE.fullmatch(text.strip())
+    if match is None or not match["body"].lower().endswith(SUFFIXES):
+        return Typed(spec := parse_input(text), spec.name)
+    name, dtype = match["name"] or match["quoted"], match["dtype"]
+    shape, file = _shape_and_file(match["body"])
+    return Typed(_ranged(shape, text) if shape else None, name, Path(file).expanduser(), dtype)
+
+
+def literal(text: str) -> Raw:
+    """A Python literal, or else the text itself."""
+    try:
+        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
+    except (ValueError, SyntaxError, TypeError):
+        return os.path.expanduser(text)
+
+
+def _shape_and_file(body: str) -> tuple[str, str]:
+    shape, _, file = body.partition("=")
+    return (shape.strip(), file.strip()) if file and re.fullmatch(r"[\d(\[][^/\\]*", shape) else ("", body)
 
 
 def parse_input(text: str) -> Input:
     match = _WHOLE.fullmatch(text.strip())
     if match is None or not match["body"]:
         raise _unreadable(text)
-    name, body, dtype = match["name"] or match["quoted"], match["body"], match["dtype"]
-    if body.lower().endswith(".npy"):
-        return Input(example=_read_example(body), name=name, dtype=dtype)
+    body = match["body"]
+    named: Raw = {"name": match["name"] or match["quoted"], "dtype": match["dtype"]}
+    if not body.lower().endswith(".npy"):
+        return _ranged(body, text, **named)
+    import torch
+
+    shape, file = _shape_and_file(body)
+    example = torch.from_numpy(read_array(file))
+    return _ranged(shape, text, example=example, **named) if shape else Input(example=example, **named)
+
+
+def _ranged(body: str, text: str, **given: Raw) -> Input:
     body = re.sub(r"^(?:torch\.Size)?[(\[]+\s*(.*?)[\s,]*[)\]]+$", r"\1", body)
     spans, axes = [], {}
     for axis, part in enumerate(_SEPARATOR.split(body) if body else ()):
@@ -50,24 +111,24 @@ def parse_input(text: str) -> Input:
             "for an axis that varies, give its range, as in 1..8x3x224x224."
         )
     low, opt, high = ([span[end] for span in spans] for end in range(3))
-    return Input(min=low, opt=opt, max=high, name=name, dtype=dtype, axes=axes)
+    return Input(min=low, opt=opt, max=high, axes=axes, **given)
 
 
 def _unreadable(text: str) -> InputError:
     return InputError(
         f"Cannot read --input {text!r}. Write a shape such as 1x3x224x224, 1..8x3x224x224 for a dynamic "
-        "batch, or ids=1x128:int64 with a name and a dtype."
+        "batch, or ids=1x128:int64 with a name and a dtype. An example follows a shape after "
+        "'=', as in 1..8x3x224x224=cat.jpg, and iters=3 is an argument that is no tensor."
     )
 
 
-def _read_example(path: str) -> torch.Tensor:
-    import numpy as np
-    import torch
-
+def read_array(path: str) -> np.ndarray:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             array = np.lib.format.read_array(file, allow_pickle=False)
-        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+        if array.dtype.kind not in "biufc":
+            raise TypeError
+        return array.astype(array.dtype.newbyteorder("="), order="C")
     except OSError as error:
         cause = error.strerror
     except (ValueError, TypeError, EOFError, SyntaxError, tokenize.TokenError):
@@ -83,7 +144,7 @@ def arrange(model: torch.nn.Module, typed: list[Input], token_ids: bool) -> Raw:
     places = [spec.name if spec.name in parameters or not free else free.pop(0) for spec in typed]
     for place, spec in zip(places, typed):
         holds_ids = token_ids and f"{place}".endswith(("_ids", "mask"))
-        if holds_ids and spec.dtype is None and spec.example is None:
+        if holds_ids and spec.dtype is None and spec.example is None and spec.value is UNSET:
             spec.dtype = "int64"
     kinds = {p.kind for p in declared}
     any_keyword = inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds

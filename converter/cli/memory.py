@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("This draws the activations of one engine. Give --memory-budget, not --gpu-budget.")
     path = args.plot and plots.checked_path(args.plot)
     with contextlib.redirect_stdout(sys.stderr):
-        model, input_shape = options.read_model(args)
+        model, input_shape, _ = options.read_model(args)
 
         from ..api.functions import to_trt
 

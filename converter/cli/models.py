@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import difflib
 import importlib.machinery
@@ -13,32 +14,34 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from ..capture import as_python
-from ..core.aliases import Raw
+from ..core.aliases import Json, Raw
 from ..core.errors import ConversionError, InputError, warn
 from ..core.spec import Generation, Input
 from ..ir.compat import private
-from . import checkpoints, weights
-from .inputs import arrange
+from . import checkpoints, ultralytics, weights
+from .examples import completed
+from .inputs import Typed, arrange
 
 _LIBRARIES = {"torchvision": "torchvision", "timm": "timm", "hf": "transformers"}
 _FILES = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".torchscript", ".jit", ".ckpt", ".safetensors")
 
 
-def load(
-    name: str,
-    typed: list[Input],
-    checkpoint: str | None,
-    pretrained: bool,
-    entry: str | None,
-    arguments: dict[str, Raw],
-    generation: Generation | None = None,
-) -> tuple[Raw, Raw]:
-    """The model, and its `input_shape` made of the inputs that were typed."""
+class Named(NamedTuple):
+    model: Raw
+    input_shape: Raw
+    #: Fields of the program's `Metadata` that only the command line knows.
+    metadata: dict[str, Json]
+
+
+def load(args: argparse.Namespace, typed: list[Typed], arguments: dict[str, Raw], normalizing: Raw) -> Named:
+    """The model, and its `input_shape` from what was typed. `normalizing` is a mean and std."""
+    name, checkpoint, pretrained = args.model, args.weights, args.pretrained
     source, _, rest = name.partition(":")
     path = Path(os.path.expanduser(name))
     if pretrained and source not in _LIBRARIES:
@@ -49,23 +52,33 @@ def load(
     if path.suffix.lower() == ".onnx":
         if checkpoint:
             raise InputError("An ONNX file holds its own weights, so --weights does not apply.")
-        return name, typed or None
+        specs, steps = completed(typed, None, *normalizing)
+        return Named(name, specs or None, {"preprocessing": steps})
+    is_yolo = is_file and ultralytics.is_checkpoint(path)
     if path.suffix.lower() == ".pt2":
         model, own = _exported(path)
-    elif not typed and not generation:
+    elif not typed and args.max_tokens is None and not is_yolo:
         raise InputError("Give the model's input with --input, such as --input 1x3x224x224.")
     else:
         with _explained(f"Cannot create the model {name}"):
             if source in _LIBRARIES:
                 model = _from_library(source, rest, pretrained, bool(checkpoint), arguments)
+            elif is_yolo:
+                model = ultralytics.load(path)
             else:
                 model = _archived(path) if is_file else _made(name, arguments)
         model = as_python(model).eval()
     if checkpoint:
-        weights.load(model, checkpoint, entry)
-    if generation:
-        return model, generation
-    return model, arrange(model, typed, token_ids=source == "hf") if typed else own
+        weights.load(model, checkpoint, args.weights_key)
+    specs, steps = completed(typed, model, *normalizing)
+    metadata = {"preprocessing": steps}
+    if args.max_tokens is not None:
+        batch = 1 if args.max_batch is None else args.max_batch
+        return Named(model, Generation(batch, args.max_tokens, specs[0] if specs else None), metadata)
+    if is_yolo:
+        spec = ultralytics.named_input(model, specs)
+        return Named(model, [spec], metadata | {"ultralytics": ultralytics.header(model, spec)})
+    return Named(model, arrange(model, specs, token_ids=source == "hf") if specs else own, metadata)
 
 
 @contextlib.contextmanager
@@ -119,6 +132,9 @@ def _preprocessing(preset: nn.Module) -> dict[str, Raw]:
         "mean": preset.mean,
         "std": preset.std,
         "crop_pct": crop,
+        "input_size": (3, preset.crop_size[0], preset.crop_size[-1])
+        if hasattr(preset, "crop_size")
+        else None,
         "interpolation": preset.interpolation.value,
     }
 

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import argparse
-import ast
 import dataclasses
-import os
 import re
-from typing import TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from ..api.options import parse_options
 from ..core.aliases import Raw
 from ..core.errors import InputError
+from ..core.images import SUFFIXES
 from ..core.options import BACKENDS, PRECISIONS, Options
 from ..core.spec import Generation
+from ..runtime.serialization import manifest
+from .inputs import literal, parse_inputs
+
+if TYPE_CHECKING:
+    from .models import Named
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
-_WORDS = ("true", "false", "none")
 _MODEL = (
     "torchvision:NAME, timm:NAME, hf:NAME, file.py:factory, package.module:factory, "
-    "a TorchScript archive, a .pt2 file from torch.export, or a .onnx file"
+    "a TorchScript archive, a checkpoint of Ultralytics, a .pt2 file from torch.export, or a .onnx file"
 )
 _INPUT = (
     "[NAME=]SHAPE[:DTYPE], once per input: 1x3x224x224, or 1..8x3x224x224 for a range (MIN..OPT..MAX also "
-    "works, and 1..8@batch names the axis), or a .npy file that holds an example"
+    "works, and 1..8@batch names the axis), a .npy file or a photograph as the example, SHAPE=FILE "
+    "for both, or NAME=VALUE for an argument that is no tensor"
 )
 
 
@@ -54,13 +59,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("conversion").add_argument
     add("--precision", help=f"{', '.join(PRECISIONS)} (default: that of the weights)")
     add("--calibration", metavar="PATH", help="real inputs: a folder of images or .npy files, or an .npz")
-    for name in ("mean", "std"):
-        add(
-            f"--{name}",
-            nargs="+",
-            metavar="X",
-            help="of those images, from 0 to 1 (default: the model's own)",
-        )
+    add_normalizing(parser)
     add("--weight-only", metavar="FORMAT", help="for the weights of linear layers: int8, int4, fp8 or fp4")
     add("--module-precision", action="append", metavar="NAME=PRECISION", help="such as head=fp32; repeatable")
     add("--io-dtype", metavar="DTYPE", help="for float inputs and outputs (default: the model's)")
@@ -84,6 +83,13 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="SM", help="the GPUs to build for, such as sm86 or sm86,sm89 (default: this one)")
     add("--backend", help=f"{', '.join(BACKENDS)} (default: standard TensorRT where it is usable)")
     add("--builder", action="append", metavar="NAME=VALUE", help="such as optimization_level=5; repeatable")
+    add(
+        "--portable",
+        nargs="?",
+        const=True,
+        metavar="VERSION",
+        help="for `to-trt build` with TensorRT 10.3 or later",
+    )
     add("--fallback", action="store_true", default=None, help="leave in PyTorch what does not convert")
     add(
         "--keep", action="append", metavar="NAME", help="also leave this module path, class or operator there"
@@ -91,6 +97,13 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add("--swappable", action="append", metavar="PATTERN", help="keep these weights outside the engine")
     add("--cache", metavar="DIR", help="keep built engines here, so that the same network is built once")
     add("--no-verify", dest="verify", action="store_false", default=None, help="do not compare with PyTorch")
+
+
+def add_normalizing(parser: argparse.ArgumentParser) -> None:
+    for name in ("mean", "std"):
+        parser.add_argument(
+            f"--{name}", nargs="+", metavar="X", help="of images, from 0 to 1 (default: the model's own)"
+        )
 
 
 def _setting(text: str) -> tuple[str, Raw]:
@@ -112,18 +125,22 @@ def read_options(args: argparse.Namespace) -> dict[str, Raw]:
         if bad := [pin for pin in args.module_precision if "=" not in pin]:
             raise InputError(f"--module-precision takes NAME=PRECISION, such as head=fp32, not {bad[0]!r}.")
         options["module_precision"] = dict(pin.rsplit("=", 1) for pin in args.module_precision)
-    if args.mean or args.std:
-        if args.calibration is None:
-            raise InputError("--mean and --std are for images. Name their folder with --calibration.")
+    if (args.mean or args.std) and args.calibration is not None:
         from ..passes.precision.images import images
 
-        options["calibration"] = images(args.calibration, mean=_numbers(args.mean), std=_numbers(args.std))
+        mean, std = normalizing(args)
+        options["calibration"] = images(args.calibration, mean=mean, std=std)
+    elif (args.mean or args.std) and not any(end in text.lower() for text in args.input for end in SUFFIXES):
+        raise InputError(
+            "--mean and --std are for images. Name one with --input, or a folder with --calibration."
+        )
     parse_options(options)
     return options
 
 
-def _numbers(words: list[str] | None) -> list[str] | None:
-    return words and re.findall(r"[^\s,()\[\]]+", " ".join(words))
+def normalizing(args: argparse.Namespace) -> list[list[str] | None]:
+    """The words after --mean and after --std."""
+    return [words and re.findall(r"[^\s,()\[\]]+", " ".join(words)) for words in (args.mean, args.std)]
 
 
 def _argument(text: str) -> tuple[str, Raw]:
@@ -131,30 +148,33 @@ def _argument(text: str) -> tuple[str, Raw]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not name.isidentifier():
         raise InputError(f"--arg takes NAME=VALUE, such as num_classes=5, not {text!r}.")
-    try:
-        return name, ast.literal_eval(value.capitalize() if value.lower() in _WORDS else value)
-    except (ValueError, SyntaxError, TypeError):
-        return name, os.path.expanduser(value)
+    return name, literal(value)
 
 
-def read_model(args: argparse.Namespace) -> tuple[Raw, Raw]:
+def read_model(args: argparse.Namespace) -> Named:
     """The model and its `input_shape`."""
-    from .inputs import parse_inputs
-
-    typed = [spec for text in args.input for spec in parse_inputs(text)]
+    typed = [each for text in args.input for each in parse_inputs(text)]
     arguments = dict(map(_argument, args.arg))
     if args.weights_key is not None and not args.weights:
         raise InputError("--weights-key picks an entry of a checkpoint. Name the file with --weights.")
-
     if args.max_tokens is None and args.max_batch is not None:
         raise InputError("--max-batch is for generation. Give --max-tokens too.")
-    generation = None
     if args.max_tokens is not None:
-        batch = 1 if args.max_batch is None else args.max_batch
-        generation = Generation(batch, args.max_tokens, typed[0] if typed else None)
+        Generation(1 if args.max_batch is None else args.max_batch, args.max_tokens)  # to fail before loading
 
     from . import models
 
-    return models.load(
-        args.model, typed, args.weights, args.pretrained, args.weights_key, arguments, generation
-    )
+    return models.load(args, typed, arguments, normalizing(args))
+
+
+def is_saved(args: argparse.Namespace, *flags: str) -> bool:
+    """Whether MODEL is a folder that is converted already, for which the command has only these flags."""
+    path = Path(args.model).expanduser()
+    if not (path.name in (manifest.NAME, "model.plan") or path.is_dir()):
+        return False
+    for_a_model = (args.input, args.weights, args.arg, args.pretrained, args.max_tokens, args.max_batch)
+    if any(for_a_model) or read_options(args):
+        raise InputError(
+            f"{args.model} is converted already, so it takes no flags but {' and '.join(flags)}."
+        )
+    return True

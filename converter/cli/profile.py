@@ -8,9 +8,7 @@ import json
 import sys
 from pathlib import Path
 
-from ..core.errors import InputError
 from ..core.kernels import KernelProfile
-from ..runtime.serialization import manifest
 from . import options, plots
 
 #: A plot has this many of the costliest modules.
@@ -29,22 +27,14 @@ def register(subparsers: options.Commands) -> None:
 def run(args: argparse.Namespace) -> int:
     path = args.plot and plots.checked_path(args.plot)
     with contextlib.redirect_stdout(sys.stderr):  # what the user's model prints must not spoil the JSON
-        result = _of_folder(args) if _is_saved(Path(args.model).expanduser()) else _of_model(args)
+        result = _of_folder(args) if options.is_saved(args, "--json", "--plot") else _of_model(args)
     print(json.dumps(result.to_dict(), indent=2) if args.json else result)
     if path:
         _plot(result, path)
     return 0
 
 
-def _is_saved(path: Path) -> bool:
-    return path.name in (manifest.NAME, "model.plan") or path.is_dir()
-
-
 def _of_folder(args: argparse.Namespace) -> KernelProfile:
-    for_a_model = (args.input, args.weights, args.arg, args.pretrained, args.max_tokens, args.max_batch)
-    if any(for_a_model) or options.read_options(args):
-        raise InputError(f"{args.model} is converted already, so it takes no flags but --json and --plot.")
-
     from ..api.functions import load
     from ..api.profiling import profile
 
@@ -53,7 +43,7 @@ def _of_folder(args: argparse.Namespace) -> KernelProfile:
 
 def _of_model(args: argparse.Namespace) -> KernelProfile:
     given = {**options.read_options(args), "verify": False}
-    model, input_shape = options.read_model(args)
+    model, input_shape, _ = options.read_model(args)
 
     from ..api.profiling import profile_conversion
 

@@ -1,4 +1,4 @@
-"""The one place that imports TensorRT, and knows how its flavours and versions differ."""
+"""The one place that imports TensorRT."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .aliases import TrtObject
+from .capabilities import OLDEST, Capabilities, read_version
 from .errors import DeviceError, InputError
 
 _MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 _PACKAGES = {"tensorrt": "tensorrt", "rtx": "tensorrt-rtx"}
-_OLDEST_STANDARD = (10, 3)
 
 #: Our dtype names (torch's) and TensorRT's.
 DTYPES = {
@@ -37,6 +37,21 @@ class Backend:
 
     name: str
     trt: TrtObject
+    #: The oldest version that must be able to build the network too, if it is to be portable.
+    portable: str | None = None
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return (
+            Capabilities.since(self.portable) if self.portable else Capabilities.of(self.name, self.version)
+        )
+
+    @property
+    def lowers_for(self) -> str:
+        """For errors: which TensorRT `capabilities` are those of."""
+        if self.portable:
+            return f"a portable model, which any TensorRT from {self.portable} must build,"
+        return f"{package(self.name)} {self.version}"
 
     @property
     def version(self) -> str:
@@ -51,8 +66,8 @@ class Backend:
         return getattr(self.trt.DataType, DTYPES[name])
 
     def has_layer(self, name: str) -> bool:
-        """Whether `add_<name>` exists. Layers have been added throughout TensorRT 10 and 11."""
-        return hasattr(self.trt.INetworkDefinition, f"add_{name}")
+        """Whether `add_<name>` may be used. Layers have been added throughout TensorRT 10 and 11."""
+        return self.capabilities.has(name)
 
     def start(self, kind: str, logger: TrtObject, recorder: TrtObject) -> TrtObject:
         """A new `Builder` or `Runtime`, as `kind` says. What it makes inherits the error recorder."""
@@ -93,7 +108,7 @@ def backend(name: str) -> Backend:
             f"The {name!r} backend cannot be imported ({error}). Install it: pip install {_PACKAGES[name]} "
             "(`to-trt doctor` gives the line for this machine)."
         ) from None
-    if name == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST_STANDARD:
+    if name == "tensorrt" and read_version(trt.__version__) < OLDEST:
         raise DeviceError(
             f"TensorRT {trt.__version__} is too old: 10.3 or later is needed. "
             "Upgrade it: pip install --upgrade tensorrt"

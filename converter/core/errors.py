@@ -45,6 +45,14 @@ class BuildError(ConversionError):
     """TensorRT refused the network."""
 
 
+class BudgetError(ConversionError):
+    """No split fits the memory budget. `smallest` is one that can be met, and `layer` is in the way."""
+
+    def __init__(self, message: str, smallest: int = 0, layer: str = "") -> None:
+        super().__init__(message)
+        self.smallest, self.layer = smallest, layer
+
+
 class VerificationError(ConversionError):
     """The converted model does not compute what the original does."""
 

@@ -7,12 +7,12 @@ import functools
 import importlib.metadata
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from . import _trt, install
-from .aliases import CudaObject
-from .errors import DeviceError
+from .aliases import CudaObject, Raw
+from .errors import DeviceError, InputError
 
 # CUdevice_attribute
 _CAPABILITY_MAJOR = 75
@@ -22,6 +22,7 @@ _CAPABILITY_MINOR = 76
 DEFAULT_SM = 80
 #: The target of a hardware-compatible engine of standard TensorRT.
 AMPERE_PLUS = "sm80+"
+REBUILD = "A model that was converted with portable=True is built here, with no torch, by: to-trt build DIR"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def _integer(function: str, *arguments: object) -> int:
     return result.value
 
 
-def _this_threads_device() -> int:
+def this_threads_device() -> int:
     """The one that TensorRT works on, which `torch.cuda.set_device` changes."""
     try:
         return _integer("cuCtxGetDevice")
@@ -75,7 +76,7 @@ def current(device: int | None = None) -> Gpu | None:
     """This thread's GPU, or the one with a CUDA index, or None. This takes no memory on it."""
     try:
         call("cuInit", 0)
-        handle = _this_threads_device() if device is None else _integer("cuDeviceGet", device)
+        handle = this_threads_device() if device is None else _integer("cuDeviceGet", device)
         name = ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), handle)
         major = _integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, handle)
@@ -104,7 +105,7 @@ def why_not(backend_name: str, targets: Sequence[str], gpu: Gpu | None) -> str |
         if gpu.sm not in supported:
             return (
                 f"{this} is not one that TensorRT-RTX supports ({', '.join(supported)}), so its engines are "
-                f"built on it, by standard TensorRT. {gpu.installing}"
+                f"built on it, by standard TensorRT. {gpu.installing}\n{REBUILD}"
             )
         targets = targets or rtx_targets(DEFAULT_SM)
     if AMPERE_PLUS in targets and DEFAULT_SM <= capability(gpu.sm) not in install.JETSONS:
@@ -112,7 +113,7 @@ def why_not(backend_name: str, targets: Sequence[str], gpu: Gpu | None) -> str |
     if targets and gpu.sm not in targets:
         return (
             f"{this} cannot run an engine built for {', '.join(targets)}. "
-            f"Convert the model again on this machine, or with target={gpu.sm!r}."
+            f"Convert the model again on this machine, or with target={gpu.sm!r}. {REBUILD}"
         )
     return None
 
@@ -130,6 +131,21 @@ def why_none() -> str:
     except DeviceError as error:
         found = str(error)
     return f"There is no usable GPU. {found} Check the device index, `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+
+
+def read_targets(given: Raw) -> tuple[str, ...]:
+    """("sm86", "sm89") for "sm_86, 8.9"."""
+    if given is None:
+        return ()
+    if isinstance(given, str):
+        given = given.split(",")
+    targets = []
+    for target in given if isinstance(given, Iterable) else [given]:
+        match = re.fullmatch(r"(?:sm[_ ]?)?(\d{1,2})\.?(\d)", str(target).strip().lower())
+        if not match:
+            raise InputError(f"Unknown target {target!r}. Name the GPU's compute capability, such as 'sm86'.")
+        targets.append(f"sm{match[1]}{match[2]}")
+    return tuple(dict.fromkeys(targets))
 
 
 def capability(sm: str) -> int:

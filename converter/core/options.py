@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from .program import Engine
+from .recipe import BuilderSettings
 
 FLOATS = ("fp32", "fp16", "bf16")
 QUANTIZED = ("int8", "fp8")
@@ -28,22 +29,6 @@ class EngineCache(Protocol):
     def get_timings(self, key: str) -> bytes: ...
 
     def put_timings(self, key: str, data: bytes) -> None: ...
-
-
-@dataclass(frozen=True)
-class BuilderSettings:
-    """TensorRT's own. None leaves its default."""
-
-    optimization_level: int | None = None
-    #: In bytes.
-    workspace: int | None = None
-    sparse_weights: bool = False
-    aux_streams: int | None = None
-    #: By default it is kept wherever engines are.
-    timing_cache: bool | None = None
-    #: "ampere_plus" or "same_compute_capability".
-    hardware_compatibility: str | None = None
-    version_compatible: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +56,9 @@ class Options:
     #: Such as ("sm86", "sm89"); empty for the default.
     target: tuple[str, ...] = ()
     backend: str = "auto"
-    builder: BuilderSettings = BuilderSettings()
+    builder: BuilderSettings = field(default_factory=BuilderSettings)
+    #: The oldest TensorRT that must be able to build it, such as "10.3".
+    portable: str | None = None
     verify: bool = True
     cache: EngineCache | None = None
     #: What is named to stay in PyTorch, or None where nothing may.

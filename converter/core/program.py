@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING
 
 from .aliases import Json, Raw
 from .errors import CheckError
+from .gpu import describe_builder
 from .growing import Growing
 from .kernels import Kernel
 from .ports import SEED, Binding, Length, Port, Role
+from .recipe import Recipe
 from .sizes import Guard, Range
 from .sweep import Sweep
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
-    from ..simulator import Network
+    from ..network import Network
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Engine(Growing):
     weight_budget: int | None = None
     #: JSON text for each plugin that calls an operator in PyTorch, which must be defined again to load it.
     plugins: tuple[str, ...] = ()
-    #: The `simulator.Network` read back from TensorRT, where it was kept.
+    #: The network as it was read back from TensorRT, where it was kept.
     network: Network | None = field(default=None, repr=False, compare=False)
     #: Whether the plan holds a runtime of its own, with which later releases of TensorRT can run it.
     version_compatible: bool = False
@@ -60,6 +62,8 @@ class Engine(Growing):
     sweep: Sweep | None = None
     #: If the plan has several optimization profiles: in each, the least and most shape of each dynamic input.
     profiles: tuple[dict[str, tuple[tuple[int, ...], tuple[int, ...]]], ...] = ()
+    #: How it was built. An earlier release's engine has none.
+    recipe: Recipe | None = field(default=None, repr=False)
     #: The builder's list of kernels, as text. It is kept only in the cache, and read into `kernels`.
     listing: str = field(default="", repr=False)
     #: They are saved with the report.
@@ -108,6 +112,10 @@ class Method:
     independent: tuple[str, ...] = ()
     #: The model's attributes that hold the state, each as a tree over the state's ports.
     remembered: dict[str, Json] = field(default_factory=dict)
+    #: Under a memory budget, the most that its engines' activations may take together.
+    activation_budget: int | None = None
+    #: Where no axis is `independent`, the operator at which that proof ended.
+    mixes_rows: str = ""
 
     @classmethod
     def of(
@@ -218,6 +226,8 @@ class Constants:
     initial: dict[str, bytes] = field(default_factory=dict, repr=False)
     #: For each method that has swappable weights, their safetensors bytes, by the names of their ports.
     weights: dict[str, bytes] = field(default_factory=dict, repr=False)
+    #: For each method of a portable model, some calls with PyTorch's answers (see `runtime/portable/`).
+    answers: dict[str, bytes] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -235,6 +245,12 @@ class Metadata:
     generation: Json = None
     #: Whether a method such as `vae.decode` was converted, and not a module.
     bound_method: bool = False
+    #: For a portable model, the oldest TensorRT that can build it.
+    portable: str | None = None
+    #: How a photograph becomes its input, if that is known (see `core/images.py`).
+    preprocessing: Json = None
+    #: For a model of Ultralytics, the header of its `.engine` files.
+    ultralytics: Json = None
 
 
 @dataclass(frozen=True)
@@ -263,6 +279,23 @@ class Program:
     def numbered_engines(self) -> tuple[Engine, ...]:
         """As users and reports count them: an encoder's come before the decoder's."""
         return self.engines[len(self.main.engines) :] + self.main.engines
+
+    def builder_figures(self) -> dict[str, Raw]:
+        """The fields of the report that come from the builder."""
+        engines = self.numbered_engines
+        builders = {describe_builder(engine.backend, engine.version, engine.targets) for engine in engines}
+        together = max if self.main.on_host else sum
+        return {
+            "builder": ", ".join(builders) or "nothing",
+            "layers": sum(engine.layers for engine in engines),
+            "activation_bytes": together(engine.activation_bytes for engine in engines),
+            "weight_bytes": sum(engine.weight_bytes for engine in engines),
+            "kernels": tuple(
+                dataclasses.replace(kernel, engine=index)
+                for index, engine in enumerate(engines)
+                for kernel in engine.kernels
+            ),
+        }
 
     def with_metadata(self, **changes: Raw) -> Program:
         return dataclasses.replace(self, metadata=dataclasses.replace(self.metadata, **changes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tqdm import tqdm
 
@@ -45,26 +45,35 @@ def step(label: str) -> Iterator[tqdm]:
                 ticker.join()
 
 
+def monitor(trt: TrtObject, report: Callable[[str], bool]) -> TrtObject:
+    """An `IProgressMonitor`. `report` is told of each step, and says whether the build is to go on."""
+
+    class Monitor(trt.IProgressMonitor):
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self.steps: dict[str, int] = {}
+
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            self.steps[phase] = steps
+
+        def step_complete(self, phase: str, done: int) -> bool:
+            return report(f"{phase} {done + 1}/{self.steps.get(phase)}")
+
+        def phase_finish(self, phase: str) -> None:
+            self.steps.pop(phase, None)
+
+    return Monitor()
+
+
 @contextlib.contextmanager
 def building(trt: TrtObject) -> Iterator[TrtObject]:
     """A monitor for the builder. An exception raised in a callback is lost, so Ctrl-C cancels through it."""
     interrupted = threading.Event()
     with step("Building the engine") as shown:
 
-        class Monitor(trt.IProgressMonitor):
-            def __init__(self) -> None:
-                trt.IProgressMonitor.__init__(self)
-                self.steps: dict[str, int] = {}
-
-            def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
-                self.steps[phase] = steps
-
-            def step_complete(self, phase: str, done: int) -> bool:
-                shown.set_postfix_str(f"{phase} {done + 1}/{self.steps.get(phase)}", refresh=False)
-                return not interrupted.is_set()
-
-            def phase_finish(self, phase: str) -> None:
-                self.steps.pop(phase, None)
+        def report(text: str) -> bool:
+            shown.set_postfix_str(text, refresh=False)
+            return not interrupted.is_set()
 
         main = threading.current_thread() is threading.main_thread()
         before = signal.getsignal(signal.SIGINT)
@@ -73,7 +82,7 @@ def building(trt: TrtObject) -> Iterator[TrtObject]:
         if catch:
             signal.signal(signal.SIGINT, lambda *_: interrupted.set())
         try:
-            yield Monitor()
+            yield monitor(trt, report)
         finally:
             if catch:
                 signal.signal(signal.SIGINT, before)

@@ -262,6 +262,11 @@ class Report(Growing):
     seeded: bool = False
     #: How many of the model's fake quantizers would still have changed their scales in PyTorch.
     frozen_observers: int = 0
+    #: For a portable model: the oldest TensorRT that builds it, how many calls are saved with it, and the GPU
+    #: on which `build` has run those.
+    portable: str | None = None
+    saved_calls: int = 0
+    checked_on: str | None = None
 
     @property
     def title(self) -> str:
@@ -312,8 +317,19 @@ class Report(Growing):
             *self._budget_rows(),
             ("extra FLOPs", f"{self.extra_flops:.1%}" if self.memory or self.extra_flops else ""),
             ("verified", self.verification or "no (verify=False)"),
+            ("portable", self._portability()),
             ("took", f"{self.seconds:.1f} s"),
         ]
+
+    def _portability(self) -> str:
+        if not self.portable:
+            return ""
+        calls = f"its folder holds the inputs and PyTorch's answers of {plural(self.saved_calls, 'call')}"
+        lines = [
+            f"`to-trt build` builds it with TensorRT {self.portable} or later, or with TensorRT-RTX",
+            calls if self.saved_calls else "it has no saved answers, so a build cannot be checked",
+        ]
+        return "\n".join(lines + [f"the engines gave those on {self.checked_on}"] * bool(self.checked_on))
 
     def _budget_rows(self) -> list[tuple[str, object]]:
         split = "split", "\n".join(map(str, self.splits)) or "nothing"

@@ -16,7 +16,7 @@ from torch import fx
 
 from ..ir.analysis.axis_independence import keeps_apart
 from ..ir.compat import private
-from ..ir.graph import SYMBOLIC, Size, called, val
+from ..ir.graph import SYMBOLIC, Size, called, op_name, origin, val
 from ..ir.traits import Access, takes_shape, traits
 
 
@@ -32,20 +32,23 @@ class _Rows:
     inner: sympy.Expr | int
 
 
-def independent(module: fx.GraphModule) -> bool:
-    """Whether every input and output starts with one dynamic axis, along which no row affects another."""
+def why_dependent(module: fx.GraphModule) -> str | None:
+    """None if every input and output starts with one dynamic axis, along which no row affects another.
+
+    Otherwise the operator at which the proof ends, or nothing if there is no such axis.
+    """
     inputs = module.graph.find_nodes(op="placeholder")
     ends = [*inputs, *module.graph.output_node().all_input_nodes]
     batches = {_expression(val(node).shape[0]) if val(node).ndim else None for node in ends}
     if len(batches) != 1 or not isinstance(batch := batches.pop(), sympy.Symbol) or not inputs:
-        return False
+        return ""
     proof = _Proof(batch)
-    try:
-        for node in module.graph.nodes:
+    for node in module.graph.nodes:
+        try:
             proof.follow(node)
-    except _Unproven:
-        return False
-    return True
+        except _Unproven:
+            return f"{op_name(node)} {origin(node)}".partition("\n")[0].rstrip(":")
+    return None
 
 
 def _expression(size: Size) -> sympy.Expr:
@@ -62,6 +65,10 @@ class _Proof:
     def follow(self, node: fx.Node) -> None:
         name, access = called(node), traits(node).access
         sources = [source for source in node.all_input_nodes if source in self._rows]
+        if access is Access.FILL and sources == list(node.args[:1]):  # which gives only a dtype or a shape
+            sources = []
+        if name == "repeat" and not sources:  # copies of a constant, such as a detector's queries
+            access = Access.BROADCAST
         results = [leaf for leaf in private.tree_leaves(val(node)) if isinstance(leaf, torch.Tensor)]
         if name in ("sym_size", "sym_numel") or not (sources or results):
             return
@@ -79,7 +86,7 @@ class _Proof:
             self._rows[node] = self._rows[sources[0]]
             return
         # The batch size may give a tensor its shape. As a number in the arithmetic it would change every row.
-        shapes = takes_shape(node)
+        shapes = takes_shape(node) or access is Access.BROADCAST
         numbers = [
             a for a in val([*node.args, *node.kwargs.values()]) if not (shapes and isinstance(a, list))
         ]

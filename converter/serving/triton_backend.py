@@ -10,8 +10,10 @@ import triton_python_backend_utils as triton
 
 from .. import runtime
 from ..core.errors import ConversionError, InputError
-
-Arrays = dict[str, np.ndarray]
+from . import text
+from .first_load import built_for
+from .padding import Arrays, Padding
+from .settings import Settings
 
 
 class TritonPythonModel:
@@ -23,41 +25,46 @@ class TritonPythonModel:
         self._most = sequences and sequences.get("oldest", {}).get("max_candidate_sequences", 1)
         self._sequences: dict[int | str, runtime.Runner] = {}
         graphs = config.get("parameters", {}).get("cuda_graphs", {}).get("string_value", "")
+        folder = Path(args["model_repository"], args["model_version"])
+        self._settings, device = Settings.read(folder), int(args["model_instance_device_id"])
         self._model = runtime.load(
-            Path(args["model_repository"], args["model_version"]),
-            device=int(args["model_instance_device_id"]),
+            built_for(folder, device) if self._settings.builds else folder,
+            device=device,
             cuda_graphs=graphs.lower() in ("true", "yes", "1"),
             max_contexts=1,  # Triton gives an instance one batch at a time.
+        )
+        self._padding = Padding(self._model.method, self._settings.pad)
+        self._tokenizer = self._settings.tokenizer and text.Tokenizer(
+            self._settings.tokenizer, self._model.method
         )
 
     def execute(self, requests: list[triton.InferenceRequest]) -> list[triton.InferenceResponse]:
         """One response for each request, in order. A request that fails does not fail the others."""
-        calls = [self._read(request) for request in requests]
-        if self._batching and len(calls) > 1:
+        if self._batching and len(requests) > 1:
             try:
-                return [self._respond(outputs) for outputs in self._run_together(calls)]
+                calls = list(map(self._read, requests))
+                return list(map(self._respond, self._padding.run_together(self._model.run, calls)))
             except ConversionError:
                 pass  # Find out which of them is at fault.
-        return [self._run_alone(request, call) for request, call in zip(requests, calls)]
+        return list(map(self._run_alone, requests))
 
     def finalize(self) -> None:
         self._sequences.clear()
         self._model.close()
 
     def _read(self, request: triton.InferenceRequest) -> Arrays:
+        if self._tokenizer:
+            given = triton.get_input_tensor_by_name(request, text.INPUT).as_numpy().ravel()
+            try:
+                return self._tokenizer.encode([each.decode() for each in given], self._settings.pad)
+            except UnicodeDecodeError as error:
+                raise InputError(f"The text is not UTF-8: {error}.") from None
         arrays = {}
         for binding in self._model.inputs:
             array = triton.get_input_tensor_by_name(request, binding.name).as_numpy()
             # A scalar travels with the shape [1]. The memory is the server's, and the model may write to it.
             arrays[binding.name] = np.require(array if binding.shape else array.reshape(()), requirements="W")
         return arrays
-
-    def _run_together(self, calls: list[Arrays]) -> list[Arrays]:
-        # Triton batches only requests whose other axes agree, and only up to the engine's largest batch.
-        outputs = self._model.run({name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
-        ends = np.cumsum([len(next(iter(call.values()))) for call in calls])
-        parts = {name: np.split(array, ends[:-1]) for name, array in outputs.items()}
-        return [{name: parts[name][index] for name in parts} for index in range(len(calls))]
 
     def _stream_of(self, request: triton.InferenceRequest) -> runtime.Runner:
         key, flags = request.correlation_id(), request.flags()
@@ -72,9 +79,11 @@ class TritonPythonModel:
             del self._sequences[next(iter(self._sequences))]
         return stream
 
-    def _run_alone(self, request: triton.InferenceRequest, call: Arrays) -> triton.InferenceResponse:
+    def _run_alone(self, request: triton.InferenceRequest) -> triton.InferenceResponse:
         try:
-            return self._respond((self._stream_of(request) if self._most else self._model).run(call))
+            return self._respond(
+                (self._stream_of(request) if self._most else self._model).run(self._read(request))
+            )
         except ConversionError as error:
             code = (
                 triton.TritonError.INVALID_ARG
@@ -86,5 +95,5 @@ class TritonPythonModel:
     @staticmethod
     def _respond(outputs: Arrays) -> triton.InferenceResponse:
         return triton.InferenceResponse(
-            [triton.Tensor(name, np.atleast_1d(a)) for name, a in outputs.items()]
+            [triton.Tensor(name, np.ascontiguousarray(a)) for name, a in outputs.items()]
         )

@@ -6,6 +6,8 @@ import re
 
 from ..core.ports import Port, Role
 from ..core.program import Method
+from . import text
+from .settings import Settings
 
 _TYPES = {
     "float64": "FP64",
@@ -18,6 +20,7 @@ _TYPES = {
     "int8": "INT8",
     "uint8": "UINT8",
     "bool": "BOOL",
+    "string": "STRING",
 }
 
 
@@ -85,14 +88,16 @@ def _mentions(expression: str, axis: str) -> bool:
     return axis in re.findall(r"\w+", expression)
 
 
-def config(method: Method, name: str, backend: str, batching: bool) -> str:
+def config(method: Method, name: str, backend: str, batching: bool, settings: Settings) -> str:
     """The text of `config.pbtxt`. With no `instance_group`, Triton puts one instance on every GPU."""
     # With any other max_batch_size Triton may turn dynamic batching on by itself.
     limit = method.axes[str(method.inputs[0].shape[0])].max if batching else 0
     lines = [f"name: {_quoted(name)}", f"backend: {_quoted(backend)}", f"max_batch_size: {limit}"]
     # Triton's own backend wants every output of the plan listed. Ours turns that one into an error.
     assumptions = method.with_role(Role.ASSUMPTION) if backend == "tensorrt" else ()
-    for role, bindings in ("input", method.arguments), ("output", method.results + assumptions):
+    texts = (Port(text.INPUT, "string", ("batch", 1) if batching else (1,)),)
+    inputs = texts if settings.tokenizer else method.arguments
+    for role, bindings in ("input", inputs), ("output", method.results + assumptions):
         for binding in bindings:
             sizes = binding.shape[1:] if batching else binding.shape
             dims = [size if isinstance(size, int) and size > 0 else -1 for size in sizes]
@@ -102,6 +107,7 @@ def config(method: Method, name: str, backend: str, batching: bool) -> str:
                 f"  data_type: TYPE_{_TYPES[binding.dtype]}",
                 f"  dims: {dims or [1]}",  # Triton has no scalars.
                 *(["  reshape { shape: [] }"] if batching and not dims else []),
+                *["  allow_ragged_batch: true"] * (role == "input" and binding.name in settings.pad),
                 "}",
             ]
     if batching:
@@ -116,8 +122,23 @@ def config(method: Method, name: str, backend: str, batching: bool) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _quoted(text: str) -> str:
+def serves_alike(present: str, new: str) -> bool:
+    """Whether a `config.pbtxt` which its owner may have tuned also fits the model that `new` is for."""
+
+    def facts(config: str) -> tuple[list[str], int]:
+        bare = re.sub(r"(?m)^\s*#.*|\s", "", config)
+        ends = re.findall(
+            r'backend:"\w+"|(?:input|output)\{name:"(?:[^"\\]|\\.)*"(?:[^{}]|\{[^{}]*\})*\}', bare
+        )
+        limit = re.search(r"max_batch_size:(\d+)", bare)
+        return sorted(ends) + ["state"] * ("sequence_batching" in bare), int(limit[1]) if limit else 0
+
+    (ends, limit), (new_ends, new_limit) = facts(present), facts(new)
+    return ends == new_ends and bool(limit) == bool(new_limit) and limit <= new_limit
+
+
+def _quoted(name: str) -> str:
     """A string in protobuf's text format."""
     plain = set(range(32, 127)) - set(b"\"'\\")
-    data = text.encode(errors="replace")
+    data = name.encode(errors="replace")
     return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in data) + '"'

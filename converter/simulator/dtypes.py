@@ -4,27 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from .network import Weights
-
-#: Our name (torch's, where torch has the type) for each `DataType`.
-NAMES = {
-    "FLOAT": "float32",
-    "HALF": "float16",
-    "BF16": "bfloat16",
-    "FP8": "float8_e4m3fn",
-    "E8M0": "float8_e8m0fnu",
-    "FP4": "float4",
-    "INT64": "int64",
-    "INT32": "int32",
-    "INT8": "int8",
-    "INT4": "int4",
-    "UINT8": "uint8",
-    "BOOL": "bool",
-}
+from ..network import DTYPE_NAMES, Weights
 
 # Callers see 4-bit values unpacked, one to an element.
 _PUBLIC = {"int4": torch.int8, "float4": torch.float32}
-_PUBLIC |= {name: getattr(torch, name) for name in NAMES.values() if name not in _PUBLIC}
+_PUBLIC |= {name: getattr(torch, name) for name in DTYPE_NAMES.values() if name not in _PUBLIC}
 # torch has few kernels for 8-bit floats, so between layers they travel as float32.
 _HELD = _PUBLIC | {"float8_e4m3fn": torch.float32, "float8_e8m0fnu": torch.float32}
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -40,15 +24,12 @@ def held(dtype: str) -> torch.dtype:
     return _HELD[dtype]
 
 
-def byte_count(dtype: str, count: int) -> int:
-    return (count + 1) // 2 if dtype in ("int4", "float4") else count * public(dtype).itemsize
-
-
 def decode(weights: Weights) -> torch.Tensor:
     """The weights' values, flat. They share the bytes' memory where the type allows."""
-    dtype, data = weights.dtype, weights.data
+    dtype = weights.dtype
     if weights.count == 0:
         return torch.empty(0, dtype=held(dtype))
+    data = torch.from_numpy(weights.data)
     if dtype not in ("int4", "float4"):
         return data.view(public(dtype)).to(held(dtype))
     codes = torch.stack([data & 15, data >> 4], dim=1).flatten()[: weights.count]

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .network import Layer, Wire
+from ..network import Layer, Wire
 
 _POINTWISE = ("ELEMENTWISE", "SELECT", "CAST", "UNARY", "ACTIVATION")
 #: The most pointwise layers between the first product and the softmax.

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from ..core.errors import SimulationError
+from ..network import Layer, Network, Wire
 from . import dtypes
 from .layers import KERNELS
-from .network import Layer, Network, Wire
 from .rows import Rows
 from .schedule import BOUNDARIES, Block, ControlFlow, schedule
 

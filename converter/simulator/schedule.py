@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..core.errors import SimulationError
-from .network import Layer, Network, Wire, topological
+from ..network import Layer, Network, Wire, topological
 from .rows import Rows, find_rows
 
 _ENTRIES = ("RECURRENCE", "ITERATOR", "CONDITIONAL_INPUT")

@@ -70,7 +70,7 @@ def judge(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format: Forma
     scale = scales(want, fewest=1)
     if (error := float(errors(got, want, scale).max())) <= format.floor:
         return Verdict(error, format.floor, weakness=weakness(want, format.floor, format))
-    limits = _limits(_strays(rounded(None), want, scale)).clamp(min=format.floor)
+    limits = element_limits(strays(rounded(None), want, scale)).clamp(min=format.floor)
     return _excused(got, want, scale, limits, rounded, format)
 
 
@@ -101,12 +101,12 @@ def judge_logits(got: torch.Tensor, want: torch.Tensor, rounded: Rounded, format
     return Verdict(error, limit) if verdict.unchecked and limit < _TOO_WIDE / 2 else verdict
 
 
-def _strays(other: torch.Tensor, want: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+def strays(other: torch.Tensor, want: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
     found = errors(other, want, scale) if other.shape == want.shape else torch.zeros(want.shape)
     return found.nan_to_num_(posinf=0)
 
 
-def _limits(own: torch.Tensor) -> torch.Tensor:
+def element_limits(own: torch.Tensor) -> torch.Tensor:
     """For each element, a multiple of PyTorch's own largest error: in the whole, or in its channel.
 
     A threshold that PyTorch's rounding flips gives one huge error, which must excuse no others. So errors
@@ -144,7 +144,7 @@ def _excused(
     for seed in range(ROUGH, _MOST_SHAKES if found.isfinite().all() else 0):
         if not (before := int(left.sum())) or idle >= (_PATIENCE if before < FEW else _PATIENCE // 8):
             break
-        left &= found > _SHAKEN * _strays(rounded(seed), want, scale)
+        left &= found > _SHAKEN * strays(rounded(seed), want, scale)
         idle = idle + 1 if int(left.sum()) == before else 0
     if left.any():
         worst = found.masked_fill(~left, 0)

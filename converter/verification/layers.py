@@ -19,8 +19,8 @@ import torch
 from torch import fx
 
 from .. import simulator
-from ..backend.building.builder import Builder
 from ..backend.lowering import NetworkBuilder, Tensor, lower
+from ..building.builder import Builder
 from ..capture import Capture
 from ..core.errors import ConversionWarning
 from ..core.options import Options
@@ -31,13 +31,13 @@ from ..ir.extensions import fp32_sources
 from ..ir.graph import called, fake_mode, floats, op_name, origin
 from ..ir.ops.generator import SHARED_SEED
 from ..ir.traits import Family, attention_mask, in_family, is_random
+from ..network import topological
 from ..passes.evaluate import Run, in_fp32, widen
 from ..passes.named import named_nodes
 from ..passes.precision.assign import NAMES
 from ..passes.precision.distance import distance
 from ..passes.precision.ops import DEQUANTIZE, FAKE_QUANTIZE
 from ..passes.precision.summary import dtype_of
-from ..simulator.network import topological
 from ..simulator.runner import Observer
 from .comparison import Comparison, Row
 from .judge import MULTIPLE

@@ -58,7 +58,7 @@ def verify(
     format = format_of(loaded, precision, fp32_accumulation)
     run = functools.partial(compare, loaded, reference, inputs=inputs, format=format)
     with progress.step("Verifying"):
-        for seed, sizes in enumerate(itertools.islice(_sizes_to_try(loaded, inputs), shapes)):
+        for seed, sizes in enumerate(itertools.islice(sizes_to_try(loaded, inputs), shapes)):
             given = ", ".join(f"{name}: {shape}" for name, shape in inputs.shapes(sizes).items())
             try:
                 tensors, found = first_accepted(run, inputs, sizes, seed)
@@ -214,7 +214,7 @@ def format_of(loaded: LoadedProgram, precision: str, fp32_accumulation: bool = F
     return format.in_kernels() if loaded.on_gpu() and not fp32_accumulation else format
 
 
-def _sizes_to_try(loaded: LoadedProgram, inputs: Inputs) -> Iterator[dict[str, int]]:
+def sizes_to_try(loaded: LoadedProgram, inputs: Inputs) -> Iterator[dict[str, int]]:
     def allowed(sizes: dict[str, int]) -> bool:
         try:
             bind_axes(loaded.method, inputs.shapes(sizes))

@@ -57,6 +57,9 @@ class Quantized:
             return traced
         return self._judge(run(tensors), in_fp32, tensors, format)
 
+    def tipped(self, tensors: Tensors, format: Format, seed: int) -> Tensors:
+        return self._run(tensors, _tipping(in_fp32, format, seed))
+
     def _run(self, tensors: Tensors, compute: Compute) -> Tensors:
         values = dict(zip(self._outputs, Run(self._module, tensors.values(), compute).outputs()))
         self._method.trim(values)

@@ -14,7 +14,7 @@ from benchmarks import generation, kernels, latency
 from benchmarks.routes import ONNX, OURS, ROUTES
 from converter import ConversionError, benchmark, simulator
 from converter.api import benchmarking
-from converter.backend.building.builder import Builder
+from converter.building.builder import Builder
 from converter.cli import main
 
 MODEL = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).eval()

@@ -15,7 +15,7 @@ import torch
 
 from converter import simulator
 from converter.api.doctor import checks, examination, examine, features, layers
-from converter.backend.building.builder import Builder
+from converter.building.builder import Builder
 from converter.cli import main
 from converter.core import install
 from converter.core.options import Options

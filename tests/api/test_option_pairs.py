@@ -29,6 +29,7 @@ OPTIONS = {
     "target": {"target": "sm89"},
     "backend": {"backend": "rtx"},
     "builder": {"builder": {"optimization_level": 1}},
+    "portable": {"portable": True},
     "verify": {"verify": False},
     "cache": {"cache": "engines"},
     "fallback": {"fallback": ["act"]},

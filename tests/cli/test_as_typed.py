@@ -56,7 +56,9 @@ def test_precisions_have_their_usual_names(typed):
 def test_inputs(typed, wanted, home):
     with open("example.NPY", "wb") as file:
         np.save(file, np.ones((3, 2), ">f8").T)
-    assert [(spec.name, spec.max, spec.dtype) for spec in parse_inputs(typed)] == wanted
+    assert [
+        (spec.name, spec.max, spec.dtype) for spec in (each.spec for each in parse_inputs(typed))
+    ] == wanted
 
 
 def test_arguments_reach_the_factory_and_paths_may_start_at_home(capsys, home):

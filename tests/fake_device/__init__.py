@@ -24,7 +24,7 @@ from unittest import mock
 
 from converter import simulator
 from converter.api import benchmarking
-from converter.backend.building.builder import Builder
+from converter.building.builder import Builder
 from converter.core import _trt, gpu
 from converter.core.program import Engine
 from converter.runtime.engine.kernel_cache import VARIABLE
@@ -100,8 +100,10 @@ def installed(kernel_cache=""):
         if engine.network is not None:
             fake.networks.setdefault(engine.plan, engine.network)
 
-    def build_and_remember(builder, inputs, outputs, *profiles):
-        engine = build(builder, inputs, outputs, *profiles)
+    def build_and_remember(builder, inputs, outputs, *profiles, data=None):
+        engine = build(builder, inputs, outputs, *profiles, data=data)
+        if data is not None:
+            fake.networks[engine.plan] = data
         fake.profiles[engine.plan] = [profile.shapes for profile in profiles]
         return engine
 

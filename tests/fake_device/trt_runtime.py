@@ -58,7 +58,7 @@ class ICudaEngine:
         self._inferred = {}
         self.num_io_tensors = len(self._wires)
         self.device_memory_size_v2 = ACTIVATION_BYTES
-        sizes = [weights.data.numel() for layer in network.layers for weights in layer.weights.values()]
+        sizes = [len(weights.data) for layer in network.layers for weights in layer.weights.values()]
         self.streamable_weights_size = self._budget = sum(sizes)
         self._fake.track(self)
 

@@ -41,6 +41,8 @@ INDEPENDENT = {
     "class token": lambda x: torch.cat([TABLE[:1, :1].expand(x.shape[0], -1, -1), x], 1)[:, 0],
     "folded into the batch": lambda x: F.layer_norm(x.reshape(-1, 6), [6]).softmax(-1).view_as(x),
     "each row's own": lambda x: x[torch.arange(x.shape[0])[:, None], x[:, :2, 0].gt(0).long()],
+    "repeated queries": lambda x: x + TABLE[:1].repeat(x.shape[0], 1, 1),
+    "a grid made beside it": lambda x: x * x.new_full((4, 1), 8.0),
     "sequence first": sequence_first,
     "products": lambda x: (x @ x.transpose(1, 2)).chunk(2, 1)[1].mean((1, 2)),
 }
@@ -68,6 +70,7 @@ MIXED = {
     "unfolded wrongly": lambda x: x.transpose(0, 1).reshape(-1, 6).view(-1, 4, 6),
     "two layouts": lambda x: (x.reshape(-1, 6) + x.transpose(0, 1).reshape(-1, 6)).view_as(x),
     "pooled across rows": lambda x: F.avg_pool1d(x.permute(1, 2, 0), 3, 1, 1).permute(2, 0, 1),
+    "tiled": lambda x: x.repeat(2, 1, 1).view(-1, 8, 6),
     "doubled": lambda x: torch.cat([x, x]).view(-1, 8, 6),
 }
 
@@ -78,9 +81,9 @@ def test_the_proof_agrees_with_the_numbers(name):
     model = Lambda(function).eval()
     x = torch.randn(5, 4, 6, generator=torch.Generator().manual_seed(0))
     unmixed = torch.allclose(model(x), torch.cat([model(x[:2]), model(x[2:])]), atol=1e-5)
-    proven = rows.independent(capture(model, Input(min=(1, 4, 6), max=(8, 4, 6))).graph)
+    proven = rows.why_dependent(capture(model, Input(min=(1, 4, 6), max=(8, 4, 6))).graph) is None
     assert proven == unmixed == (name in INDEPENDENT)
 
 
 def test_a_fixed_batch_proves_nothing():
-    assert not rows.independent(capture(nn.ReLU().eval(), (2, 4)).graph)
+    assert rows.why_dependent(capture(nn.ReLU().eval(), (2, 4)).graph) == ""

@@ -18,8 +18,8 @@ from converter import (
     to_trt,
     verify,
 )
-from converter.backend.building.builder import Builder
 from converter.backend.lowering import registry
+from converter.building.builder import Builder
 from converter.serving import export_triton
 from tests.support import assert_matches
 

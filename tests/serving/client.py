@@ -32,6 +32,7 @@ def send_all(protocol, url, model, folder):
     def send(path):
         inputs = []
         for name, array in np.load(path).items():
+            array = array.astype(object) if array.dtype.kind == "S" else array
             inputs.append(api.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)))
             inputs[-1].set_data_from_numpy(array)
         with api.InferenceServerClient(url) as client:

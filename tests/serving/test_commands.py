@@ -56,7 +56,7 @@ def test_inspect_needs_neither_torch_nor_tensorrt(converted):
 def test_inspect_as_json(capsys):
     assert cli.main(["inspect", str(FORMAT_1), "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
-    assert facts["axes"] == {"n": {"min": 2, "opt": 4, "max": 8}}
+    assert facts["axes"] == {"n": {"min": 2, "opt": 4, "max": 8, "step": 1}}
     assert (facts["engines"], facts["pytorch_pieces"], facts["activation_bytes"]) == (2, 1, 2048)
     assert facts["requires"] == ["tensorrt-rtx==1.7.1.116"]
 

@@ -14,8 +14,8 @@ from converter import (
     to_trt,
     verify,
 )
-from converter.backend.building.builder import Builder
 from converter.backend.lowering import registry
+from converter.building.builder import Builder
 from converter.core.errors import BuildError
 from converter.verification import reference
 from tests.cases.case import Fn
@@ -94,7 +94,7 @@ def test_a_range_beyond_the_models_own_table_is_still_refused():
 
 
 def test_a_failure_of_the_builder_is_not_blamed_on_the_model(monkeypatch):
-    def fail(*args):
+    def fail(*args, **named):
         raise BuildError("could not build")
 
     monkeypatch.setattr(Builder, "build", fail)

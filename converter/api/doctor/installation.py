@@ -7,7 +7,7 @@ import importlib
 import torch
 from torch import nn
 
-from ...backend.building.builder import choose_backend
+from ...building.builder import choose_backend
 from ...core import _trt, gpu, install
 from ...core.errors import DeviceError
 from ...core.options import Options

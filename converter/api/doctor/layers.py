@@ -15,10 +15,10 @@ from torch import Tensor, nn, randn
 from torch.nn import functional as F
 
 from ... import simulator
-from ...backend.building.builder import Builder
 from ...backend.building.engine import build_network
 from ...backend.lowering import NetworkBuilder
 from ...backend.lowering import Tensor as Wire
+from ...building.builder import Builder
 from ...core.aliases import Raw, TrtObject
 from ...core.errors import Unsupported
 from ...core.options import Options

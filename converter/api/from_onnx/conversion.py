@@ -7,9 +7,9 @@ import os
 import time
 
 from ... import verification
-from ...backend.building.builder import choose_backend, choose_targets
 from ...backend.building.engine import build_network
 from ...backend.support import Support, UnsupportedError
+from ...building.builder import choose_backend, choose_targets
 from ...capture import Inputs
 from ...core import progress
 from ...core.aliases import Raw

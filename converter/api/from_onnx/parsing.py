@@ -9,8 +9,8 @@ from pathlib import Path
 import onnx
 
 from ... import simulator
-from ...backend.building.builder import Builder
 from ...backend.support import Support
+from ...building.builder import Builder
 from ...core.aliases import TrtObject
 from ...core.errors import BuildError
 from ...core.options import Options

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from ...backend.building.builder import Builder
 from ...backend.lowering import NetworkBuilder
 from ...backend.lowering.ops.random import drawn
+from ...building.builder import Builder
 from ...core.aliases import TrtObject
 from ...ir.compat import private
 

@@ -69,6 +69,7 @@ def convert(model: Raw, sizes: Generation, options: Options) -> Program:
         for name, part in parts.items()
     }
     programs = {"decoder": programs["decoder"], **programs}
+    methods = {name: _with_steady(program.main, parts[name].steady) for name, program in programs.items()}
     reports = [Report.from_dict(program.metadata.report) for program in programs.values()]
     cached = (
         sum(heads * width for heads, width in layout.widths.values()) * getattr(torch, layout.dtype).itemsize
@@ -82,27 +83,21 @@ def convert(model: Raw, sizes: Generation, options: Options) -> Program:
         ),
         outputs=reports[0].outputs[:1],
         seconds=time.perf_counter() - started,
-        layers=sum(part.layers for part in reports),
-        activation_bytes=sum(part.activation_bytes for part in reports),
-        weight_bytes=sum(part.weight_bytes for part in reports),
-        kernels=tuple(
-            dataclasses.replace(kernel, engine=index)
-            for index, part in enumerate(reports[1:] + reports[:1])
-            for kernel in part.kernels
-        ),
+        saved_calls=sum(part.saved_calls for part in reports),
+        **Program(methods).builder_figures(),
     )
     generation = {
         "class": structure.describe(type(model), lambda *_: None),
         "layout": dataclasses.asdict(layout),
     }
-    methods = {name: _with_steady(program.main, parts[name].steady) for name, program in programs.items()}
     weights = {name: data for name, each in programs.items() for data in each.constants.weights.values()}
     swappable = {name for method in methods.values() for name in method.swappable}
     built_in = {
         n: digest for n, digest in programs["decoder"].metadata.built_in.items() if n not in swappable
     }
-    metadata = Metadata(report.to_dict(), built_in=built_in, generation=generation)
-    return Program(methods, Constants(weights=weights), metadata)
+    metadata = Metadata(report.to_dict(), built_in=built_in, generation=generation, portable=options.portable)
+    answers = {name: data for name, each in programs.items() for data in each.constants.answers.values()}
+    return Program(methods, Constants(weights=weights, answers=answers), metadata)
 
 
 def _with_steady(method: Method, names: Collection[str]) -> Method:

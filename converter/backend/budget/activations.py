@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from ...core.errors import ConversionError, warn
+from ...core.errors import BudgetError, warn
 from ...core.options import Options
 from ...core.report import Memory, Split
 from ...core.text import memory
@@ -23,14 +23,6 @@ from .search import Attempt, Search, layer_name
 
 #: Extra FLOPs beyond this fraction of the model's get a warning.
 COSTLY = 0.25
-
-
-class BudgetError(ConversionError):
-    """No split fits the memory budget. `smallest` is one that can be met, and `layer` is in the way."""
-
-    def __init__(self, message: str, smallest: int = 0, layer: str = "") -> None:
-        super().__init__(message)
-        self.smallest, self.layer = smallest, layer
 
 
 def build_within_budget(

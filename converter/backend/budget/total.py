@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ...core.errors import BudgetError
 from ...core.options import Options
 from ...core.program import Engine
 from ...core.report import GpuMemory
@@ -18,7 +19,7 @@ from ...tiling.planning.cost_model import MAX_SCRATCH
 from ...tiling.planning.planner import Planner
 from ...tiling.schedule import Schedule
 from ..building.engine import Built, Piece
-from .activations import COSTLY, BudgetError, built_from, describe, ends, in_the_way, rounded_up
+from .activations import COSTLY, built_from, describe, ends, in_the_way, rounded_up
 from .offload import Sweeps, Swept
 from .search import Search
 from .weight_streaming import estimated_weights, share_weight_budget, streaming_scratch

@@ -1,1 +1,1 @@
-"""From a lowered network to an engine: TensorRT's builder, its settings, and the cache."""
+"""From a graph to an engine: its profiles, its network, and the engine cache."""

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from ... import simulator
+from ...building.builder import Builder
 from ...core import gpu
 from ...core.errors import PACKAGE, warn
 from ...core.options import EngineCache
@@ -25,7 +26,6 @@ from ...core.ports import Binding
 from ...core.profile import Profile
 from ...core.program import Engine
 from ..lowering.registry import RULES
-from .builder import Builder
 
 
 def build(
@@ -38,14 +38,14 @@ def build(
 ) -> Engine:
     if opaque := simulator.missing(network):
         warn(f"The engine is not cached, as its {', '.join(opaque)} layers cannot be read back.")
-        return builder.build(inputs, outputs, *profiles)
+        return builder.build(inputs, outputs, *profiles, data=network)
     digest = hashlib.sha256()
     for part in (inputs, outputs, *profiles, *_settings(builder), *_versions(builder)):
         digest.update(repr(part).encode())
     for part in _contents(network):
         digest.update(part)
     if (engine := cache.get(digest.hexdigest())) is None:
-        engine = builder.build(inputs, outputs, *profiles)
+        engine = builder.build(inputs, outputs, *profiles, data=network)
         cache.put(digest.hexdigest(), engine)
     return engine
 
@@ -66,7 +66,7 @@ def _contents(network: simulator.Network) -> Iterator[Any]:
         weights = {role: (each.dtype, each.count) for role, each in layer.weights.items()}
         ends = {"inputs": wires(layer.inputs), "outputs": wires(layer.outputs), "weights": weights}
         yield repr(vars(layer) | ends).encode()
-        yield from (each.data.numpy() for each in layer.weights.values())
+        yield from (each.data for each in layer.weights.values())
 
 
 def _settings(builder: Builder) -> Iterator[Any]:

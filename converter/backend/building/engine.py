@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from ... import simulator
+from ...building.builder import Builder
 from ...capture import Capture
 from ...core.options import Options
 from ...core.ports import SEED, Binding
@@ -22,8 +23,7 @@ from ...ir.graph import fake_mode, val
 from ...ir.guards import Guards
 from ..lowering import Failure, NetworkBuilder, lower
 from ..support import Support, UnsupportedError
-from . import cached, kernel_list
-from .builder import Builder
+from . import cached
 from .profiles import profiles_for
 
 
@@ -60,12 +60,11 @@ class Built:
 
 def lower_piece(piece: Piece, options: Options, guards: Guards) -> tuple[Builder, list[Failure]]:
     """A builder that holds the piece's network, and the nodes that could not be lowered."""
-    builder = Builder(options)
-    if piece.serial:
-        builder.config.max_aux_streams = 0
+    serial = dataclasses.replace(options, builder=dataclasses.replace(options.builder, aux_streams=0))
+    builder = Builder(serial if piece.serial else options)
     net = NetworkBuilder(builder, fake_mode(piece.graph.graph))
     failures = lower(piece.graph, net, piece.inputs, piece.outputs, guards)
-    if net.loops_after_attention:  # TensorRT-RTX 1.7 would crash the process
+    if net.loops_after_attention:
         return lower_piece(piece, dataclasses.replace(options, attention_layer=False), guards)
     return builder, failures
 
@@ -101,7 +100,7 @@ def build_network(
     """
     inputs = (*inputs, *[SEED] * any(wire.name == SEED.name for wire in network.inputs))
     if (cache := builder.options.cache) is None:
-        engine = builder.build(inputs, outputs, *profiles)
+        engine = builder.build(inputs, outputs, *profiles, data=network)
     else:
         engine = cached.build(cache, builder, network, inputs, outputs, *profiles)
     updates = (layer for layer in network.layers if layer.kind == "KV_CACHE_UPDATE")
@@ -110,17 +109,7 @@ def build_network(
     engine = dataclasses.replace(
         engine, network=network, in_place=in_place, profiles=ends if ends[1:] else ()
     )
-    return with_kernels(engine, builder, usual or profiles[0])
-
-
-def with_kernels(engine: Engine, builder: Builder, profile: Profile) -> Engine:
-    """With its list of kernels read, for the usual shapes of `profile`."""
-    usual = {name: shapes.opt for name, shapes in profile.shapes.items()}
-    kernels = kernel_list.kernels(
-        engine.listing, builder.network, builder.backend.trt, usual, builder.origins
-    )
-    builder.take_errors()  # from asking for shapes
-    return dataclasses.replace(engine, listing="", kernels=kernels)
+    return builder.with_kernels(engine, usual or profiles[0])
 
 
 def bindings(names: Sequence[str], tensors: Sequence[torch.Tensor], guards: Guards) -> tuple[Binding, ...]:

@@ -86,7 +86,7 @@ def lower(
             **pixel_means(graph),
         }
         patterns |= rotations(graph) if net.backend.has_layer("rotary_embedding") else {}
-        patterns |= quantized_products(graph) if net.backend.name == "rtx" else {}
+        patterns |= quantized_products(graph) if net.backend.capabilities.has("products_of_codes") else {}
         conditionals = Conditionals(net, values, skippable(graph, net.builder.options))
         for node in conditionals.order(graph):
             if node.op in ("placeholder", "output"):

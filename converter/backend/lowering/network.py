@@ -23,7 +23,7 @@ from .streams import Streams
 from .tensor import ACTIVE, BYTES, MaskRows, Tensor, Value, held
 
 if TYPE_CHECKING:
-    from ..building.builder import Builder
+    from ...building.builder import Builder
 
 #: Layers that only move elements. TensorRT does not take 8-bit integers in all of them.
 _MOVES = ("shuffle", "slice", "concatenation", "gather", "scatter", "select")
@@ -92,7 +92,7 @@ class NetworkBuilder:
     def layer(self, kind: str, *args: TrtObject, **attributes: TrtObject) -> TrtObject:
         """Call `add_<kind>` with these arguments, set these attributes, and return TensorRT's layer."""
         if not self.backend.has_layer(kind):
-            raise Unsupported(f"TensorRT {self.backend.version} has no {kind} layer")
+            raise Unsupported(f"{self.backend.lowers_for} has no {kind} layer")
         byte = next(filter(None, map(_byte_type, args)), None) if kind in _MOVES else None
         given = self._fusion.limit(kind, _as_int32(list(args)) if byte else args, attributes.get("axis"))
         made = getattr(self.raw, f"add_{kind}")(*map(self._plain, given))
@@ -103,7 +103,8 @@ class NetworkBuilder:
         self.has_dynamic_attention |= kind == "attention_v2" and not all(
             self.sizes.fixed(x.shape) for x in args[:3]
         )
-        self.loops_after_attention |= kind == "loop" and self.has_dynamic_attention
+        if kind == "loop" and self.backend.capabilities.suffers("loop_after_attention"):
+            self.loops_after_attention |= self.has_dynamic_attention
         self.has_control_flow |= kind in ("loop", "if_conditional")
         for name, value in attributes.items():
             setattr(made, name, self._plain(value))

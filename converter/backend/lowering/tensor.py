@@ -20,7 +20,7 @@ from ...ir.graph import Size, Symbolic, same_shape, statically_known
 from .shuffle import Shuffle, long_axes
 
 if TYPE_CHECKING:
-    from ..building.builder import Builder
+    from ...building.builder import Builder
 
 aten = torch.ops.aten
 

@@ -56,6 +56,11 @@ def _lower(
     op: Operator, kernel: triton.JITFunction | None, launch: Launch | None, /, *args: Value, **kwargs: Value
 ) -> Value:
     net = current()
+    if net.backend.portable:
+        raise Unsupported(
+            "it is a kernel plugin, which is compiled for one GPU or calls PyTorch, and so is not portable: "
+            "convert on the target without portable=, or pass fallback=True, after which it needs torch there"
+        )
     if net.backend.name == "rtx":
         raise Unsupported(
             "it is a kernel plugin, and TensorRT-RTX has no plugins: "

@@ -128,7 +128,7 @@ def interruptible() -> Iterator[None]:
             raise KeyboardInterrupt
 
     def interrupt(number: int, frame: types.FrameType | None) -> None:
-        if sys.getprofile() is when_safe:
+        if sys.getprofile() is when_safe or frame is None or _may_raise(frame):
             sys.setprofile(profiler)
             raise KeyboardInterrupt
         sys.setprofile(when_safe)

@@ -29,7 +29,7 @@ def emit_plain(like: fx.Node, op: Operator, *args: object, **kwargs: object) -> 
 def separate_rows(captured: Capture) -> Size | None:
     """The size of the batch, if no row affects another. A failure then spoils only its own row."""
     first = captured.graph.graph.find_nodes(op="placeholder")[:1]
-    return val(first[0]).shape[0] if rows.independent(captured.traced) else None
+    return val(first[0]).shape[0] if rows.why_dependent(captured.traced) is None else None
 
 
 def has_rows(node: fx.Node, batch: Size | None) -> bool:

@@ -15,11 +15,12 @@ from ...capture import Capture, Inputs
 from ...core import progress
 from ...core.aliases import Raw
 from ...core.errors import InputError, warn
+from ...core.images import SUFFIXES
 from ...core.spec import Input
 from ...core.text import dtype_name
 from ...ir.calling import structure
 from ..evaluate import Run
-from .images import SUFFIXES, Images, files_in, images
+from .images import Images, files_in, images
 
 Tensors = dict[str, torch.Tensor]
 _PATHS = "Name a folder of images or of .npy files, or an .npz."

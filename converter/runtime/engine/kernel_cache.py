@@ -23,10 +23,14 @@ def _folder() -> Path | None:
     chosen = os.environ.get(VARIABLE)
     if chosen is not None:
         return Path(os.path.expanduser(chosen)) if chosen else None
+    return cache_home() / "kernels"
+
+
+def cache_home() -> Path:
     home = (
         os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
     )
-    return Path(home, "trt-converter", "kernels")
+    return Path(home, "trt-converter")
 
 
 class KernelCache:

@@ -130,7 +130,8 @@ class Session:
             raise _failure(
                 f"TensorRT {self._backend.version} could not load the engine on {self._gpu.name}",
                 f"It needs {self.engine.weight_bytes:,} free bytes, and the operating system, TensorRT "
-                f"version ({self.engine.version}) and GPU it was built for. Convert the model here.",
+                f"version ({self.engine.version}) and GPU it was built for. Convert the model here. "
+                f"{gpu.REBUILD}",
             )
         self._check_bindings(loaded)
         budget = self.engine.weight_budget

@@ -1,4 +1,4 @@
-"""Running engines on NumPy arrays, through pycuda."""
+"""Running engines on NumPy arrays, through pycuda or what stands in for it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from ...core.program import Engine
 from ..engine.cuda_graph import NON_BLOCKING
 from ..engine.pool import Pool
 from ..engine.session import Session, Shapes
+from . import cuda_bindings
 
 _retaining = threading.RLock()  # The collector may close another engine while it is held.
 
@@ -36,12 +37,15 @@ def numpy_dtype(binding: Binding) -> np.dtype:
 
 
 def load_driver() -> CudaObject:
-    try:
+    """`pycuda.driver`, or where that is absent NVIDIA's bindings in its shape."""
+    with contextlib.suppress(ImportError):
         return importlib.import_module("pycuda.driver")
+    try:
+        return cuda_bindings.driver(importlib.import_module("cuda.bindings.driver"))
     except ImportError as error:
         raise DeviceError(
-            f"Running without torch needs pycuda, which cannot be imported ({error}). "
-            "Install it: pip install pycuda (it compiles against the CUDA toolkit), or from conda-forge."
+            f"Running without torch needs cuda-bindings or pycuda, and neither can be imported ({error}). "
+            'Run: pip install cuda-bindings (with a driver for CUDA 12, "cuda-bindings<13")'
         ) from None
 
 
@@ -208,9 +212,14 @@ class _NumpySlot:
         self.key: object = None
         self._driver, self._device = driver, device
         self._inputs = [_Buffer(driver, binding, session.engine.capped) for binding in session.engine.inputs]
-        self._outputs = [
-            _Buffer(driver, binding, session.engine.capped) for binding in session.engine.outputs
-        ]
+        # An output that overwrites an input, as a cache of keys and values does, has that input's buffer.
+        given, in_place = {buffer.name: buffer for buffer in self._inputs}, session.engine.in_place
+        self._outputs = {
+            b.name: given[in_place[b.name]]
+            if b.name in in_place
+            else _Buffer(driver, b, session.engine.capped)
+            for b in session.engine.outputs
+        }
         with on(driver, device):
             self._context = session.new_context()
             try:
@@ -232,18 +241,18 @@ class _NumpySlot:
             # The model may take a dtype that TensorRT lacks.
             np.copyto(buffer.array(), array, casting="unsafe")
             buffer.upload(self._stream)
-        for buffer, shape in zip(self._outputs, output_shapes):
-            if buffer.name in spare:
-                outputs[buffer.name] = made = buffer.resident(shape, spare[buffer.name])
+        for (name, buffer), shape in zip(self._outputs.items(), output_shapes):
+            if name in spare:
+                outputs[name] = made = buffer.resident(shape, spare[name])
                 addresses.append(int(made.memory))
             else:
                 addresses.append(buffer.resize(shape))
         self._context.launch(addresses, self._stream.handle)
-        returned = [buffer for buffer in self._outputs if buffer.name not in spare]
-        for buffer in returned:
+        returned = {name: buffer for name, buffer in self._outputs.items() if name not in spare}
+        for buffer in returned.values():
             buffer.download(self._stream)
         self._stream.synchronize()
-        return outputs | {buffer.name: buffer.array().copy() for buffer in returned}
+        return outputs | {name: buffer.array().copy() for name, buffer in returned.items()}
 
     def finished(self) -> bool:
         return True  # `run` waits for the stream.
@@ -254,6 +263,6 @@ class _NumpySlot:
             with contextlib.suppress(self._driver.Error):
                 self._stream.synchronize()
             self._context.close()
-            for buffer in self._inputs + self._outputs:
+            for buffer in (*self._inputs, *self._outputs.values()):
                 buffer.free()
             self._stream = None

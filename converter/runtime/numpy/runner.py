@@ -7,12 +7,11 @@ import threading
 from collections.abc import Mapping
 
 import numpy as np
-import safetensors
 
 from ...core.aliases import Raw
 from ...core.errors import DeviceError, InputError
 from ...core.ports import Binding, Role
-from ...core.program import Method, Program
+from ...core.program import Program
 from ..common.executor import execute
 from ..common.input_checks import bind_axes, check_names
 from ..common.state import State
@@ -20,8 +19,8 @@ from ..engine.pool import MAX_CONTEXTS, check_limit
 from ..offload.tiles import shape_at
 from ..serialization import store
 from ..serialization.atomic_io import PathLike
-from .cuda_numpy import NumpyEngine, Values, numpy_dtype
-from .offload import NumpySweeps
+from .cuda_numpy import Values, numpy_dtype
+from .device import NumpyDevice
 
 
 def load(
@@ -33,7 +32,7 @@ def load(
     check_limit(max_contexts)
     program = store.load(folder)
     require_engines_only(program, folder)
-    store.check_version(program)
+    store.check_version(program, folder)
     return Runner(program, device, cuda_graphs, max_contexts)
 
 
@@ -57,48 +56,11 @@ def require_engines_only(program: Program, folder: PathLike) -> None:
         )
 
 
-class _Pycuda:
-    """A method's engines on one GPU, as the executor's device. Its tensors are NumPy arrays on the host."""
-
-    def __init__(self, program: Program, device: int, cuda_graphs: bool, max_contexts: int) -> None:
-        method, saved = program.main, next(iter(program.constants.weights.values()), None)
-        self.steps: list[NumpyEngine | NumpySweeps] = []
-        self.weights: Values = {}
-        weights = {name: tensor["data"] for name, tensor in safetensors.deserialize(saved)} if saved else {}
-        if method.on_host:
-            self.steps.append(NumpySweeps(method, device, weights))
-            return
-        try:
-            for engine in method.engines:
-                loaded = NumpyEngine(engine, device, cuda_graphs, max_contexts, method.next_state.values())
-                self.steps.append(loaded)
-                for binding in engine.inputs:
-                    if data := weights.pop(binding.name, None):
-                        self.weights[binding.name] = loaded.keep(binding, data)
-        except BaseException:
-            self.close()
-            raise
-
-    def seed(self) -> np.ndarray:
-        return np.random.randint(2**60, size=1, dtype=np.int64)
-
-    def as_float64(self, array: np.ndarray) -> np.ndarray:
-        return array.astype(np.float64)
-
-    def check(self, method: Method, written: Values) -> None:
-        method.check(written)
-
-    def close(self) -> None:
-        self.weights.clear()
-        for step in self.steps:
-            step.close()
-
-
 class Runner:
     """What `load` returns. Any number of threads may call `run`."""
 
     def __init__(self, program: Program, device: int, cuda_graphs: bool, max_contexts: int) -> None:
-        self._method = method = program.main
+        self.method = method = program.main
         initial = program.constants.initial
         #: Each has a `name`, a `dtype` and a `shape`, in which a string is a size that varies.
         self.inputs: tuple[Binding, ...] = tuple(port.binding for port in method.arguments)
@@ -112,7 +74,8 @@ class Runner:
         }
         #: Shared with its forks.
         self._closed = threading.Event()
-        self._device = _Pycuda(program, device, cuda_graphs, max_contexts)
+        weights, state = next(iter(program.constants.weights.values()), b""), method.next_state.values()
+        self._device = NumpyDevice(method, weights, device, cuda_graphs, max_contexts, resident=state)
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs by name, as new arrays. An input that the model writes in place is written here too."""
@@ -125,7 +88,7 @@ class Runner:
         outputs = {
             name: values[name].astype(dtype, copy=False) for name, dtype in self._output_dtypes.items()
         }
-        for name, output in self._method.writes.items():
+        for name, output in self.method.writes.items():
             if name in inputs:
                 np.copyto(inputs[name], outputs[output])
         return outputs
@@ -134,14 +97,14 @@ class Runner:
         """The next state, and all outputs."""
         self._require_open()
         try:
-            values = execute(self._method, self._device, inputs)
+            values = execute(self.method, self._device, inputs)
         except KeyError:  # another thread has closed it, and taken the weights away
             self._require_open()
             raise
         finally:
             if self._closed.is_set():  # by another thread, perhaps before this call loaded the engine again
                 self._device.close()
-        return {name: values[output] for name, output in self._method.next_state.items()}, values
+        return {name: values[output] for name, output in self.method.next_state.items()}, values
 
     def _require_open(self) -> None:
         if self._closed.is_set():
@@ -187,8 +150,8 @@ class Runner:
                     f"Input {name!r} is {array.dtype}, but the engine takes {dtype}. "
                     f"Convert it: array.astype('{dtype}')"
                 )
-        bind_axes(self._method, {name: array.shape for name, array in {**inputs, **self._initial}.items()})
-        for name in self._method.writes.keys() & inputs.keys():
+        bind_axes(self.method, {name: array.shape for name, array in {**inputs, **self._initial}.items()})
+        for name in self.method.writes.keys() & inputs.keys():
             written = inputs[name]
             if not written.flags.writeable or any(
                 np.shares_memory(written, array) for other, array in inputs.items() if other != name

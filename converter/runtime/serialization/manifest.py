@@ -6,11 +6,12 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
+from ... import network
 from ...core.aliases import Json
 from ...core.errors import FormatError
-from ...core.program import Constants, Metadata, Method, Program
+from ...core.program import Constants, Engine, Metadata, Method, Program, Step
 from . import codec, migration
 from .json_field import Field
 from .validation import check_program
@@ -36,8 +37,8 @@ def encode(program: Program, simulation: Sequence[bytes] | None) -> dict[str, by
 
     methods = codec.write(program.methods, add)
     engines = [step for method in methods.values() for step in method["steps"] if step["kind"] == "engine"]
-    for step, network in zip(engines, simulation, strict=True) if simulation is not None else ():
-        step["network"] = add("network", network)
+    for step, data in zip(engines, simulation, strict=True) if simulation is not None else ():
+        step["network"] = add("network", data)
     rest = codec.write(program.constants, add) | codec.write(program.metadata, add)
     document = {
         "format": FORMAT,
@@ -115,6 +116,17 @@ class Manifest:
             program = Program(methods, constants, metadata)
         check_program(Field(program, "", root.origin))
         return program
+
+    def with_networks(self) -> Program:
+        """The program, whose engines have their networks if those were saved."""
+        program, networks = self.program(), iter(self.simulation() or ())
+
+        def with_network(step: Step) -> Step:
+            if isinstance(step, Engine) and (data := next(networks, None)):
+                return replace(step, network=network.loads(data))
+            return step
+
+        return program.with_steps(with_network)
 
     def simulation(self) -> list[bytes] | None:
         """The network of each of the program's engines, for the simulator. None if they were not saved."""

@@ -10,11 +10,13 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ...core import _trt
+from ... import network
+from ...core import _trt, gpu
 from ...core.errors import DeviceError, FormatError, InputError
 from ...core.program import Program, TorchPiece
 from . import atomic_io, manifest
@@ -26,7 +28,10 @@ _COMMITTED = ".trt-converter-committed"
 
 
 def save(program: Program, folder: PathLike, *, simulation: Sequence[bytes] | None = None) -> None:
-    """Write a program, replacing one saved there before. Other files in the folder are left alone."""
+    """Write a program, replacing one saved there before. Other files in the folder are left alone.
+
+    `simulation` has the network of each engine.
+    """
     path = Path(folder).expanduser()
     graphs = (
         step.graph
@@ -61,6 +66,13 @@ def load(folder: PathLike) -> Program:
         return saved.program()
 
 
+def networks_of(program: Program) -> list[bytes]:
+    """What `save` takes as `simulation`."""
+    if any(engine.network is None for engine in program.engines):
+        raise InputError("This model was loaded without its network. Convert it again to save that.")
+    return [network.dumps(engine.network) for engine in program.engines if engine.network]
+
+
 @contextlib.contextmanager
 def opened(folder: PathLike) -> Iterator[Manifest]:
     """A saved model, which no save replaces while it is open. `folder` may also be one of its files."""
@@ -86,11 +98,14 @@ def opened(folder: PathLike) -> Iterator[Manifest]:
         yield Manifest(read(manifest.NAME), str(path / manifest.NAME), read)
 
 
-def check_version(program: Program) -> None:
+def check_version(program: Program, folder: PathLike) -> None:
     """Raise unless the TensorRT that built each engine is installed. No other release can open a plan."""
     for name, version, compatible in {(e.backend, e.version, e.version_compatible) for e in program.engines}:
         package = _trt.package(name)
         cure = f"Convert the model again here, or install that release: pip install {package}=={version}"
+        cure += f"\n{gpu.REBUILD}"
+        if program.metadata.portable:
+            cure = f"It is portable, so build it for this machine: to-trt build {shlex.quote(str(folder))}"
         if not _trt.installed(name):
             raise DeviceError(
                 f"This model was built with {package} {version}, which is not installed. {cure}"

@@ -12,13 +12,13 @@ import torch
 from ... import simulator
 from ...core import pickles
 from ...core.aliases import Raw
-from ...core.errors import InputError, SimulationError
+from ...core.errors import SimulationError
 from ...core.ports import Role
 from ...core.program import Engine, Method, Program, Step, TorchPiece
 from ...ir.graph import without_autocast
 from ...ir.ops.generator import new_seed
 from ..common.executor import Values, execute
-from ..serialization import manifest
+from ..serialization import manifest, store
 from . import cuda_torch, fallback
 from .offload import TorchSweeps
 from .swappable import SwappableWeights, with_weights
@@ -106,19 +106,12 @@ class LoadedProgram:
 
         program = self.program.with_steps(without_modules)
         simulable = all(engine.network for engine in program.engines)
-        files = manifest.encode(program, networks_of(program) if simulable else None)
+        files = manifest.encode(program, store.networks_of(program) if simulable else None)
         return pickles.reduce("program", files=files, modules=modules, options=self.options)
 
 
 def _weights_of(program: Program) -> dict[str, SwappableWeights]:
     return {name: SwappableWeights(program.constants.weights.get(name, b"")) for name in program.methods}
-
-
-def networks_of(program: Program) -> list[bytes]:
-    """What `store.save` takes as `simulation`."""
-    if any(engine.network is None for engine in program.engines):
-        raise InputError("This model was loaded without its network. Convert it again to save that.")
-    return [simulator.dumps(engine.network) for engine in program.engines if engine.network]
 
 
 @dataclasses.dataclass

@@ -18,7 +18,7 @@ from ...core.report import Report
 from ..serialization import store
 from . import attributes, cuda_torch
 from .forward import Forward, Stream
-from .loaded_program import LoadedProgram, networks_of
+from .loaded_program import LoadedProgram
 
 #: The attributes that a pickle holds in another way, or that are made again.
 _DERIVED = ("_loaded", "_host", "forward", "_compiled_call_impl")
@@ -125,9 +125,13 @@ class TRTModule(nn.Module):
         return Forward(self._loaded, self._state, simulated=True)(*args, **kwargs)
 
     def save(self, folder: str | os.PathLike[str], *, simulation: bool = False) -> None:
-        """Write `model.plan` and `model.json`. With `simulation`, `simulate` also works after `load`."""
+        """Write `model.plan` and `model.json`. With `simulation`, `simulate` also works after `load`.
+
+        A portable model always has its network written, and some of the inputs that it was verified on.
+        """
         program = self._loaded.program
-        store.save(program, folder, simulation=networks_of(program) if simulation else None)
+        with_networks = simulation or program.metadata.portable
+        store.save(program, folder, simulation=store.networks_of(program) if with_networks else None)
 
     def configure(self, *, cuda_graphs: bool | None = None, max_contexts: int | None = None) -> TRTModule:
         """Change options that `load` takes (docs/runtime.md), keep the others, and return this module."""

@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from ... import simulator
 from ...core.aliases import Raw
-from ...core.program import Engine, Method, Program, Step, TorchPiece
+from ...core.program import Method, Program, Step, TorchPiece
 from ...ir.calling import Calling, structure
 from ..serialization.json_field import Field
 from ..serialization.manifest import Manifest
@@ -18,17 +17,11 @@ from .module import TRTMethod, TRTModule
 
 def read_program(saved: Manifest) -> Program:
     """With the simulator's networks, where they were saved."""
-    program, networks = saved.program(), iter(saved.simulation() or ())
+    program = saved.with_networks()
     for name, method in program.methods.items():
         if not _is_calling(method):
             raise Field(None, f"methods.{name}.calling", saved.origin).damaged("does not describe its calls")
-
-    def with_network(step: Step) -> Step:
-        if isinstance(step, Engine) and (data := next(networks, None)):
-            return dataclasses.replace(step, network=simulator.loads(data))
-        return step
-
-    return program.with_steps(with_network)
+    return program
 
 
 def _is_calling(method: Method) -> bool:

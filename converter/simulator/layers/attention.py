@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..network import Layer
+from ...network import Layer
 from .kernel import check_broadcast, computes, moves, require
 from .quantization import quantized
 

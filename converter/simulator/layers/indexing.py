@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..network import Layer
+from ...network import Layer
 from .kernel import along, check_broadcast, computes, moves, require
 
 

@@ -12,8 +12,8 @@ from typing import TypeAlias
 from torch import Tensor
 
 from ...core.errors import SimulationError
+from ...network import Attribute, Layer
 from .. import dtypes
-from ..network import Attribute, Layer
 
 Results: TypeAlias = Tensor | Sequence[Tensor]
 Kernel = Callable[..., Results]

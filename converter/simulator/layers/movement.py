@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ...network import Layer
 from .. import dtypes
-from ..network import Layer
 from .kernel import along, computes, moves, require, setting
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..network import Layer
+from ...network import Layer
 from .kernel import along, check_broadcast, computes, moves, require, weights
 
 

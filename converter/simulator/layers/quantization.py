@@ -7,8 +7,8 @@ from contextvars import ContextVar
 
 from torch import Tensor
 
+from ...network import Layer
 from .. import dtypes
-from ..network import Layer
 from .kernel import along, computes, require
 
 #: Is shown each quantize layer with its input and its scale, also within loops.

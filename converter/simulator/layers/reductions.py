@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..network import Layer
+from ...network import Layer
 from .kernel import axes_of, check_broadcast, computes, require, setting
 
 _LARGEST_K = 3840

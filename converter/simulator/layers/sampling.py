@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..network import Layer
+from ...network import Layer
 from .kernel import along, computes, require, setting
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.errors import SimulationError
-from ..network import Layer
+from ...network import Layer
 from .kernel import along, computes, require, weights
 
 Pads = list[tuple[int, int]]

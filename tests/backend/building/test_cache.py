@@ -9,8 +9,8 @@ from torch import nn
 
 from converter import Input, VerificationError, to_trt
 from converter.backend.building import cached
-from converter.backend.building.builder import Builder
 from converter.backend.lowering.registry import RULES
+from converter.building.builder import Builder
 from converter.core import _trt
 from converter.core.errors import ConversionWarning, InputError
 from converter.runtime.serialization import atomic_io
@@ -108,7 +108,7 @@ SHAPE = (1, 2, 8, 8)
 def builds(tmp_path, monkeypatch):
     """Converts through one cache, and tells whether TensorRT's builder ran."""
     build, calls = Builder.build, []
-    monkeypatch.setattr(Builder, "build", lambda *arguments: calls.append(1) or build(*arguments))
+    monkeypatch.setattr(Builder, "build", lambda *given, **named: calls.append(1) or build(*given, **named))
 
     def builds(model, input_shape=SHAPE, **options):
         calls.clear()

@@ -7,7 +7,7 @@ from torch import nn
 import converter
 from converter import DeviceError, InputError, to_trt
 from converter.api.options import parse_options
-from converter.backend.building.builder import Builder
+from converter.building.builder import Builder
 from converter.cli import main
 from converter.core import gpu
 from converter.runtime.serialization import store
@@ -23,12 +23,12 @@ def configs(monkeypatch):
     """What TensorRT's config held at each build."""
     seen, build = [], Builder.build
 
-    def noting(builder, *arguments):
+    def noting(builder, *arguments, **named):
         config, trt = builder.config, builder.backend.trt
         flags = {name for name, flag in trt.BuilderFlag.__members__.items() if config.get_flag(flag)}
         workspace = config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE)
         seen.append((config.builder_optimization_level, workspace, config.max_aux_streams, flags))
-        return build(builder, *arguments)
+        return build(builder, *arguments, **named)
 
     monkeypatch.setattr(Builder, "build", noting)
     return seen

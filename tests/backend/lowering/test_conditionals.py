@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from converter import ConversionWarning, Input, VerificationError, to_trt
-from converter.backend.building.builder import Builder
+from converter.building.builder import Builder
 from converter.core.errors import BuildError
 from converter.simulator.layers import KERNELS
 from tests.backend.lowering.ops.networks import layer_types, randn

@@ -266,13 +266,13 @@ def built_with(backend, version):
 def test_only_the_version_that_built_an_engine_runs_it():
     have = _trt.backend("rtx").version
     for same in have, f"{have}.post1", have.rpartition(".")[0]:
-        store.check_version(built_with("rtx", same))
+        store.check_version(built_with("rtx", same), "out")
     for other in "1.0.0.21", f"{have}1":
         with pytest.raises(DeviceError, match=f"but {have} is installed.*pip install tensorrt-rtx=={other}"):
-            store.check_version(built_with("rtx", other))
+            store.check_version(built_with("rtx", other), "out")
 
 
 def test_an_engine_of_the_other_backend(monkeypatch):
     monkeypatch.setattr(_trt, "installed", lambda name: name == "rtx")
     with pytest.raises(DeviceError, match=r"tensorrt 10\.8\.0\.43, which is not installed"):
-        store.check_version(built_with("tensorrt", "10.8.0.43"))
+        store.check_version(built_with("tensorrt", "10.8.0.43"), "out")

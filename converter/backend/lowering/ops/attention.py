@@ -178,15 +178,12 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def _takes_layer(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """The layer takes (batch, heads, tokens, features), and broadcasts nothing.
-
-    Torch-TensorRT reports wrong results from its first version, before TensorRT 11, for long causal
-    attention.
-    """
+    """The layer takes (batch, heads, tokens, features), and broadcasts nothing."""
     net, tensors = q.net, (q, k, v)
     if (
         not net.builder.options.attention_layer
         or not net.backend.has_layer("attention_v2")
+        or net.backend.capabilities.suffers("long_causal_attention")
         or net.widens_sums(q)
     ):
         return False
@@ -211,7 +208,11 @@ def _just_scaled(x: Tensor) -> bool:
     if anything else reads it, as when two attentions share their queries. A reshape in between prevents that.
     """
     network = x.net.raw
-    if x.value is not None or x.trt.is_network_input:
+    if (
+        x.value is not None
+        or x.trt.is_network_input
+        or not x.net.backend.capabilities.suffers("absorbed_scale")
+    ):
         return False
     layers = map(network.get_layer, reversed(range(network.num_layers)))
     maker = next((layer for layer in layers if layer.num_outputs and layer.get_output(0) is x.trt), None)

@@ -39,8 +39,8 @@ def cond(
     if isinstance(predicate, (bool, int)):
         return _run(if_true if predicate else if_false, operands)
     net, flag = current(), _flag(predicate)
-    if _IN_BRANCH.get() and not all(net.sizes.fixed(x.shape) for x in operands if isinstance(x, Tensor)):
-        # TensorRT-RTX 1.7 does not build nested conditionals of dynamic shapes, so both branches run.
+    nested = _IN_BRANCH.get() and net.backend.capabilities.suffers("nested_conditionals")
+    if nested and not all(net.sizes.fixed(x.shape) for x in operands if isinstance(x, Tensor)):  # both run
         return [where(flag, a, b) for a, b in _pairs(_run(if_true, operands), _run(if_false, operands))]
     conditional = net.layer("if_conditional")
     conditional.set_condition(flag.trt)

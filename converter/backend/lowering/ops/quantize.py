@@ -20,7 +20,7 @@ def _scale(x: Tensor, scale: torch.Tensor, dtype: torch.dtype, format: str) -> t
     """The scale, unrounded, and the float dtype of its layers, which is `dtype` where possible."""
     scale, backend = scale.float(), x.net.backend
     # The two factors of a product need scales of one type, so all are fp32 where TensorRT allows that.
-    if format != "int4" and (backend.name == "rtx" or int(backend.version.partition(".")[0]) >= 11):
+    if format != "int4" and backend.capabilities.has("fp32_scales"):
         return x.net.constant(scale), dtype
     dtype = dtype if torch.equal(scale.to(dtype).float(), scale) else torch.float32
     return x.net.constant(scale, dtype), dtype
@@ -70,8 +70,8 @@ def _packed(codes: Tensor, values: torch.Tensor, format: str) -> object:
         nibbles = (
             torch.bucketize(numbers.abs(), sizes, out_int32=True).to(torch.uint8) + 8 * (numbers < 0).byte()
         )
-        if not hasattr(net.trt.DataType, "FP4"):
-            raise Unsupported(f"TensorRT {net.backend.version} has no fp4")
+        if not net.backend.capabilities.has("fp4"):
+            raise Unsupported(f"{net.backend.lowers_for} has no fp4")
     packed = nibbles[0::2] | nibbles[1::2] << 4
     net.builder.memory.append(packed)
     weights = net.trt.Weights(getattr(net.trt.DataType, format.upper()), packed.data_ptr(), len(nibbles))

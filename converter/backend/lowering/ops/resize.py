@@ -177,8 +177,8 @@ def _interpolate(
                 width = _width(old, new, scale, corners, span) if smooth else None
                 x = resized_axis(x, axis, new, scale, corners, span, width)
         return x.as_bytes(torch.uint8)
-    # TensorRT-RTX 1.7 fails to build its layer for a dynamic shape after a loop.
-    buildable = not x.net.has_control_flow or x.net.sizes.fixed(x.shape)
+    after_loop = x.net.has_control_flow and x.net.backend.capabilities.suffers("resize_after_loop")
+    buildable = not after_loop or x.net.sizes.fixed(x.shape)
     if not smooth and buildable and (corners or _unscaled(scales)):
         selector = x.net.trt.ResizeSelector
         return _layer(

@@ -7,12 +7,10 @@ import ctypes
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 
-from ..core.aliases import TrtObject
+from ..core.aliases import Raw, TrtObject
 from ..core.errors import SimulationError
-from . import dtypes
-from .network import Weights
+from .data import DTYPE_NAMES, Weights, byte_count
 
 
 class _NativeWeights(ctypes.Structure):
@@ -37,9 +35,9 @@ def _address(weights: TrtObject) -> int | None:
 
 
 class SharedMemory:
-    """The tensors whose storage TensorRT was given by pointer."""
+    """The torch tensors whose storage TensorRT was given by pointer."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+    def __init__(self, tensors: Iterable[Raw]) -> None:
         storages = (tensor.untyped_storage() for tensor in tensors)
         self._storages = sorted(storages, key=lambda storage: (storage.data_ptr(), storage.nbytes()))
         self._starts = [storage.data_ptr() for storage in self._storages]
@@ -50,22 +48,18 @@ class SharedMemory:
         if isinstance(given, np.ndarray):
             dtype, address = given.dtype.name, given.ctypes.data
         else:
-            dtype, address = dtypes.NAMES[given.dtype.name], _address(given)
+            dtype, address = DTYPE_NAMES[given.dtype.name], _address(given)
         if given.size == 0:
-            return Weights(dtype, 0, torch.empty(0, dtype=torch.uint8))
+            return Weights(dtype, 0, np.empty(0, np.uint8))
         if address is None:
             raise SimulationError(
                 f"This release of TensorRT does not let {dtype} weights be read back. "
                 "Convert at another precision, or with the 'rtx' backend."
             )
-        return Weights(dtype, given.size, self._bytes(address, dtypes.byte_count(dtype, given.size)))
-
-    def _bytes(self, address: int, size: int) -> torch.Tensor:
+        size = byte_count(dtype, given.size)
+        # Not through `Tensor.numpy`, after which the owner could no longer resize the tensor.
+        data = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
         index = bisect.bisect_right(self._starts, address) - 1
-        if index >= 0:
-            storage, offset = self._storages[index], address - self._starts[index]
-            if offset + size <= storage.nbytes():
-                return torch.empty(0, dtype=torch.uint8).set_(storage, offset, (size,))
-        copy = torch.empty(size, dtype=torch.uint8)
-        ctypes.memmove(copy.data_ptr(), address, size)
-        return copy
+        if index >= 0 and address - self._starts[index] + size <= self._storages[index].nbytes():
+            return Weights(dtype, given.size, data, self._storages[index])
+        return Weights(dtype, given.size, data.copy())

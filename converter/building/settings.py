@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from ...core import _trt, gpu, install
-from ...core.aliases import TrtObject
-from ...core.errors import InputError
-from ...core.options import Options
+from ..core import _trt, gpu, install
+from ..core.aliases import TrtObject
+from ..core.errors import InputError
+from ..core.options import Options
 
 _STANDARD_ONLY = ("timing_cache", "hardware_compatibility", "version_compatible")
 

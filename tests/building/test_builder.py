@@ -3,8 +3,7 @@
 import pytest
 
 from converter import simulator
-from converter.backend.building import builder
-from converter.backend.building.engine import with_kernels
+from converter.building import builder
 from converter.core import _trt
 from converter.core.errors import BuildError, DeviceError
 from converter.core.options import Options
@@ -64,7 +63,7 @@ def test_memory_that_was_not_logged_is_read_from_the_engine(fake_gpu, unheard):
     fake_gpu.network_of = lambda plan: network
     engine = build(made)
     assert (engine.activation_bytes, engine.weight_bytes) == (ACTIVATION_BYTES, len(engine.plan))
-    (kernel,) = with_kernels(engine, made, Profile()).kernels
+    (kernel,) = made.with_kernels(engine, Profile()).kernels
     assert (kernel.name, kernel.read_bytes, kernel.written_bytes) == ("PWN(exp)", 16, 16)
     assert fake_gpu.alive() == []
 

@@ -9,15 +9,13 @@ from typing import TypedDict
 
 import numpy as np
 import safetensors.numpy
-import torch
 
 from ..core.errors import FormatError
-from . import dtypes
-from .network import Attribute, Layer, Network, Weights, Wire
+from .data import Attribute, Layer, Network, Weights, Wire, byte_count
 
 _FORMAT = "trt-converter network"
 _VERSION = 1
-_CURE = "Save the model again with simulation=True."
+_CURE = "Save the model again, with simulation=True if it is not portable."
 
 
 class _StoredLayer(TypedDict):
@@ -50,12 +48,12 @@ def dumps(network: Network) -> bytes:
 
     def store(weights: Weights) -> tuple[str, int, str]:
         # Layers that share weights share one entry.
-        key = keys.setdefault((weights.data.data_ptr(), len(weights.data)), str(len(keys)))
-        arrays[key] = weights.data.numpy()
+        key = keys.setdefault((weights.data.ctypes.data, len(weights.data)), str(len(keys)))
+        arrays[key] = weights.data
         return weights.dtype, weights.count, key
 
     layers = [
-        vars(layer)
+        {key: value for key, value in vars(layer).items() if key != "number"}
         | {
             "inputs": numbers(layer.inputs),
             "outputs": numbers(layer.outputs),
@@ -75,7 +73,7 @@ def loads(data: bytes) -> Network:
         # The library gives metadata only for a file. The header follows its own 8-byte length.
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
         if metadata.get("format") != _FORMAT:
-            raise FormatError(f"This safetensors file does not hold a network for the simulator. {_CURE}")
+            raise FormatError(f"This safetensors file does not hold a network. {_CURE}")
         if int(metadata["version"]) > _VERSION:
             raise FormatError(
                 f"The saved network has format version {metadata['version']}, and this release reads up "
@@ -98,14 +96,14 @@ def _digest(text: str, arrays: Mapping[str, np.ndarray]) -> str:
 
 def _network(graph: _StoredNetwork, arrays: Mapping[str, np.ndarray]) -> Network:
     wires = [Wire(name, dtype, None if dims is None else tuple(dims)) for name, dtype, dims in graph["wires"]]
-    tensors = {key: torch.from_numpy(np.require(array, requirements="W")) for key, array in arrays.items()}
+    tensors = {key: np.require(array, requirements="W") for key, array in arrays.items()}
 
     def connect(numbers: list[int]) -> list[Wire]:
         return [wires[number] for number in numbers]
 
     def fetch(dtype: str, count: int, key: str) -> Weights:
         data = tensors[key]
-        if data.dtype != torch.uint8 or data.shape != (dtypes.byte_count(dtype, count),):
+        if data.dtype != np.uint8 or data.shape != (byte_count(dtype, count),):
             raise ValueError(f"weights {key} have the wrong size")
         return Weights(dtype, count, data)
 

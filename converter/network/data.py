@@ -1,21 +1,42 @@
-"""A TensorRT network as plain data."""
+"""Its tensors, weights and layers."""
 
 from __future__ import annotations
 
-import ctypes
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import torch
+import numpy as np
 
 from ..core import spill
-from ..core.aliases import TrtObject
+from ..core.aliases import Raw, TrtObject
 from ..core.errors import SimulationError
 
 T = TypeVar("T")
 #: What the bindings gave for an attribute of a layer, as JSON data. The layer's class decides its type.
 Attribute = TrtObject
+
+#: Our name (torch's, where torch has the type) for each `DataType`.
+DTYPE_NAMES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "bfloat16",
+    "FP8": "float8_e4m3fn",
+    "E8M0": "float8_e8m0fnu",
+    "FP4": "float4",
+    "INT64": "int64",
+    "INT32": "int32",
+    "INT8": "int8",
+    "INT4": "int4",
+    "UINT8": "uint8",
+    "BOOL": "bool",
+}
+
+
+def byte_count(dtype: str, count: int) -> int:
+    bits = int(re.sub(r"\D", "", dtype.partition("_")[0]) or 8)
+    return -(-count * bits // 8)
 
 
 @dataclass(eq=False)
@@ -33,7 +54,12 @@ class Weights:
 
     dtype: str
     count: int
-    data: torch.Tensor
+    data: np.ndarray
+    #: What owns that memory, where it is a torch tensor's.
+    owner: Raw = field(default=None, repr=False)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Weights, (self.dtype, self.count, self.data)
 
 
 @dataclass(eq=False)
@@ -50,6 +76,8 @@ class Layer:
     attributes: dict[str, Attribute] = field(default_factory=dict)
     weights: dict[str, Weights] = field(default_factory=dict)
     region: int | None = None
+    #: Its index in the TensorRT network that it was read from, by which the builder lists it.
+    number: int = 0
 
     def __getitem__(self, attribute: str) -> Attribute:
         return self.attributes[attribute]
@@ -69,26 +97,31 @@ class Network:
     #: For each dimension name, the (input name, axis) pairs that must be equally long.
     named_axes: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
 
-    def stop_sharing(self, tensors: Iterable[torch.Tensor]) -> None:
+    @property
+    def weights(self) -> list[Weights]:
+        return [weights for layer in self.layers for weights in layer.weights.values()]
+
+    def stop_sharing(self, tensors: Iterable[Raw]) -> None:
         """Take copies of the weights that lie in the memory of these tensors, whose owner may change them."""
         foreign = {tensor.untyped_storage().data_ptr() for tensor in tensors}
-        shared: dict[tuple[int, int], list[Weights]] = {}
-        for weights in (weights for layer in self.layers for weights in layer.weights.values()):
-            if weights.count and weights.data.untyped_storage().data_ptr() in foreign:
-                shared.setdefault((weights.data.data_ptr(), len(weights.data)), []).append(weights)
-        originals = [group[0].data for group in shared.values()]
-        if (mapped := spill.mapped([_view(data) for data in originals])) is None:
-            copies = [data.clone() for data in originals]
-        else:
-            copies = [torch.frombuffer(part, dtype=torch.uint8) for part in mapped]
-        for group, copy in zip(shared.values(), copies):
+        groups = grouped(w for w in self.weights if w.owner is not None and w.owner.data_ptr() in foreign)
+        originals = [group[0].data for group in groups]
+        mapped = spill.mapped([data.data for data in originals])
+        copies = (
+            map(np.copy, originals) if mapped is None else (np.frombuffer(part, np.uint8) for part in mapped)
+        )
+        for group, copy in zip(groups, copies):
             for weights in group:
-                weights.data = copy
+                weights.data, weights.owner = copy, None
 
 
-def _view(data: torch.Tensor) -> memoryview:
-    """Not through NumPy, after which the owner could no longer resize the tensor."""
-    return memoryview((ctypes.c_char * len(data)).from_address(data.data_ptr()))
+def grouped(weights: Iterable[Weights]) -> list[list[Weights]]:
+    """Those that are the same memory, together. Empty ones are left out."""
+    groups: dict[tuple[int, int], list[Weights]] = {}
+    for each in weights:
+        if each.count:
+            groups.setdefault((each.data.ctypes.data, len(each.data)), []).append(each)
+    return list(groups.values())
 
 
 def topological(nodes: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:

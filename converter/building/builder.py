@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
-from ...core import _trt, gpu, install, progress, spill
-from ...core.aliases import TrtObject
-from ...core.errors import BuildError, DeviceError, InputError
-from ...core.options import Options
-from ...core.ports import Binding
-from ...core.profile import Profile
-from ...core.program import Engine
-from ...ir.meta import Origin
-from .kernel_list import label_layers
+from ..core import _trt, gpu, install, progress, spill
+from ..core.aliases import Raw, TrtObject
+from ..core.errors import BuildError, DeviceError, InputError
+from ..core.options import Options
+from ..core.ports import Binding
+from ..core.profile import Profile
+from ..core.program import Engine
+from ..core.recipe import Recipe
+from ..network import Network, unwritable, write
+from . import kernel_list, worker
+from .crashes import likely_layers
+from .kernel_list import InModule, Origin, label_layers
 from .settings import check_settings, configure, timing_cache
-
-if TYPE_CHECKING:
-    import torch
 
 #: The first compute capability that has each format.
 _FIRST_SM = {"bf16": 80, "int4": 80, "fp8": 89, "fp4": 100}
@@ -91,13 +91,13 @@ class Builder:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.backend = choose_backend(options)
+        self.backend = dataclasses.replace(choose_backend(options), portable=options.portable)
         self.targets = choose_targets(options, self.backend)
         trt = self.backend.trt
         self.logger, recorder = _listeners(trt)
         self.take_errors()
         #: Tensors whose memory the network's weights point into.
-        self.memory: list[torch.Tensor] = []
+        self.memory: list[Raw] = []
         #: The calls that plugins make into PyTorch, in order (see `kernels`).
         self.plugins: dict[str, None] = {}
         #: By number, where in the model each layer comes from.
@@ -125,21 +125,28 @@ class Builder:
         # With no GPU, each real error is followed by one about the missing driver.
         return [_trt.tidy(error) for error in errors if "catchCudaError" not in error]
 
-    def build(self, inputs: Sequence[Binding], outputs: Sequence[Binding], *profiles: Profile) -> Engine:
-        for profile in filter(lambda profile: profile.shapes, profiles):
-            made = self._raw.create_optimization_profile()
-            for name, shapes in profile.shapes.items():
-                made.set_shape(name, *shapes)
-            self.config.add_optimization_profile(made)
-        label_layers(self.network, self.backend.trt)
-        logged = _log.lines = []
-        errors, settings = self.take_errors(), self.options.builder
-        with (
-            timing_cache(self.config, self.backend, self.options, self.take_errors),
-            progress.building(self.backend.trt) as monitor,
-        ):
-            self.config.progress_monitor = monitor
-            plan = self._serialized()
+    def load(self, network: Network) -> None:
+        """Fill the empty network from data."""
+        self.memory += [weights.data for weights in network.weights]
+        for layer, index in write(network, self.network, self.backend.trt).items():
+            layer.number, self.origins[index] = index, InModule(layer.name.rpartition("/")[0])
+
+    def build(
+        self,
+        inputs: Sequence[Binding],
+        outputs: Sequence[Binding],
+        *profiles: Profile,
+        data: Network | None = None,
+    ) -> Engine:
+        """`data` is the network as it was read back. With that, TensorRT-RTX builds in a worker process."""
+        errors, settings, recipe = self.take_errors(), self.options.builder, self.recipe(profiles)
+        if self.backend.name == "rtx" and data is not None and not unwritable(data) and worker.is_possible():
+            plan, logged, found = self._in_worker(worker.Job(data, recipe, self.targets))
+            errors += found
+        else:
+            label_layers(self.network, self.backend.trt)
+            with progress.building(self.backend.trt) as monitor:
+                plan, logged = self.compile(recipe, monitor)
         errors += self.take_errors()
         # Standard TensorRT tries kernels on the GPU. It reports each that fails, and goes on with the rest.
         fatal = [
@@ -163,8 +170,46 @@ class Builder:
             layers=self.network.num_layers,
             plugins=tuple(self.plugins),
             version_compatible=settings.version_compatible,
+            recipe=recipe,
             listing=listing,
         )
+
+    def recipe(self, profiles: Sequence[Profile]) -> Recipe:
+        shapes = tuple({n: (s.min, s.opt, s.max) for n, s in p.shapes.items()} for p in profiles if p.shapes)
+        return Recipe(shapes, self.options.builder, self.options.tf32, self.options.weight_budget is not None)
+
+    @classmethod
+    def following(cls, recipe: Recipe, **options: Raw) -> Builder:
+        """With the settings of an earlier build. `options` choose the backend and the target."""
+        streaming = 0 if recipe.streams_weights else None
+        return cls(Options(builder=recipe.settings, tf32=recipe.tf32, weight_budget=streaming, **options))
+
+    def compile(self, recipe: Recipe, monitor: TrtObject) -> tuple[bytes | None, list[str]]:
+        """In this process: the plan, unless the build has failed, and what TensorRT has logged."""
+        for profile in recipe.profiles:
+            made = self._raw.create_optimization_profile()
+            for name, shapes in profile.items():
+                made.set_shape(name, *shapes)
+            self.config.add_optimization_profile(made)
+        logged = _log.lines = []
+        with timing_cache(self.config, self.backend, self.options, self.take_errors):
+            self.config.progress_monitor = monitor
+            return self._serialized(), logged
+
+    def _in_worker(self, job: worker.Job) -> worker.Result:
+        try:
+            with progress.step("Building the engine") as shown:
+                return worker.run(job, lambda text: shown.set_postfix_str(text, refresh=False))
+        except worker.Crash as crash:
+            who = gpu.describe_builder(self.backend.name, self.backend.version, self.targets)
+            raise BuildError(f"The builder of {who} {crash}. {likely_layers(job, crash)}") from None
+
+    def with_kernels(self, engine: Engine, profile: Profile) -> Engine:
+        """With its list of kernels read, for the usual shapes of `profile`."""
+        usual = {name: shapes.opt for name, shapes in profile.shapes.items()}
+        kernels = kernel_list.kernels(engine.listing, self.network, self.backend.trt, usual, self.origins)
+        self.take_errors()  # from asking for shapes
+        return dataclasses.replace(engine, listing="", kernels=kernels)
 
     def _serialized(self) -> bytes | None:
         """The plan. TensorRT holds the weights until it has written all of it, so a large one is streamed."""

@@ -17,10 +17,10 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from ...core.aliases import TrtObject
-from ...core.kernels import Kernel
-from ...ir.meta import Origin
+from ..core.aliases import TrtObject
+from ..core.kernels import Kernel
 
 Shape = tuple[int, ...]
 
@@ -53,10 +53,27 @@ _TYPES = (
 _MATRIX_LAYERS = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "ATTENTION_INPUT")
 
 
-def label_layers(network: TrtObject, trt: TrtObject) -> None:
+class Origin(Protocol):
+    """Where in the model a layer comes from."""
+
+    @property
+    def module(self) -> str: ...
+
+    @property
+    def place(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class InModule:
+    module: str
+    place: str = ""
+
+
+def label_layers(network: TrtObject, trt: TrtObject, numbers: Mapping[int, int] | None = None) -> None:
+    """With `numbers`, a layer is listed by its index in another copy of the network."""
     for index in range(network.num_layers):
         layer = network.get_layer(index)
-        layer.metadata = label = f"[{index}: {layer.name[-200:]}]"
+        layer.metadata = label = f"[{(numbers or {}).get(index, index)}: {layer.name[-200:]}]"
         if trt.ILayer.type.__get__(layer) == getattr(trt.LayerType, "ATTENTION_INPUT", None):
             _as(trt.IAttentionInputLayer, layer, "attention").metadata = label
 
@@ -271,7 +288,7 @@ def kernels(
         flops = {index: layers.flops(index) if worker[index] == step.name else 0 for index in step.layers}
         # The main layer has the most arithmetic. Without any it is the last, as a norm is after a sum.
         ranked = sorted(flops, key=lambda i: (flops[i], layers.kind(i) not in _INCIDENTAL, i), reverse=True)
-        places = [origins.get(index) or Origin(network.get_layer(index).name) for index in ranked]
+        places = [origins.get(index) or InModule(network.get_layer(index).name) for index in ranked]
         found.append(
             Kernel(
                 step.name,

@@ -1,0 +1,68 @@
+"""What a worker process runs: it takes jobs on its standard input, and answers on its standard output."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import os
+import pickle
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..core import progress
+from ..core.errors import ConversionError
+from .builder import Builder
+from .kernel_list import label_layers
+from .worker import Job, Result
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever TensorRT prints is no answer
+    jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        """Also during a build, which must not outlive the process that wants it."""
+        try:
+            while True:
+                jobs.put(pickle.load(sys.stdin.buffer))
+        finally:
+            os._exit(0)
+
+    def answer(value: object) -> None:
+        pickle.dump(value, answers, protocol=5)
+        answers.flush()
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        try:
+            answer(_build(_unpacked(*jobs.get()), answer))
+        except ConversionError as error:
+            answer(error)
+
+
+def _unpacked(described: bytes, weights: Any) -> Job:
+    if isinstance(weights, tuple):
+        path, spans = weights
+        with open(path, "rb") as file:
+            whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        weights = [whole[start : start + size] for start, size in spans]
+    return pickle.loads(described, buffers=weights)
+
+
+def _build(job: Job, show: Callable[[str], None]) -> Result:
+    builder = Builder.following(job.recipe, backend="rtx", target=job.targets)
+    theirs = [layer.number for layer in job.network.layers]
+    builder.load(job.network)
+    numbers = {layer.number: number for layer, number in zip(job.network.layers, theirs)}
+    label_layers(builder.network, builder.backend.trt, numbers)
+    monitor = progress.monitor(builder.backend.trt, functools.partial(_going_on, show))
+    return Result(*builder.compile(job.recipe, monitor), builder.take_errors())
+
+
+def _going_on(show: Callable[[str], None], text: str) -> bool:
+    show(text)
+    return True

@@ -1,0 +1,55 @@
+"""A method's engines on one GPU, as the executor's device. Its tensors are NumPy arrays on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+import safetensors
+
+from ...core.program import Method
+from .cuda_numpy import NumpyEngine, Values
+from .offload import NumpySweeps
+
+
+class NumpyDevice:
+    def __init__(
+        self,
+        method: Method,
+        saved: bytes,
+        device: int,
+        cuda_graphs: bool = False,
+        max_contexts: int = 1,
+        resident: Collection[str] = (),
+    ) -> None:
+        """`saved` holds the swappable weights. The outputs in `resident` are left on the GPU."""
+        self.steps: list[NumpyEngine | NumpySweeps] = []
+        self.weights: Values = {}
+        weights = {name: tensor["data"] for name, tensor in safetensors.deserialize(saved)} if saved else {}
+        if method.on_host:
+            self.steps.append(NumpySweeps(method, device, weights))
+            return
+        try:
+            for engine in method.engines:
+                loaded = NumpyEngine(engine, device, cuda_graphs, max_contexts, resident)
+                self.steps.append(loaded)
+                for binding in engine.inputs:
+                    if data := weights.pop(binding.name, None):
+                        self.weights[binding.name] = loaded.keep(binding, data)
+        except BaseException:
+            self.close()
+            raise
+
+    def seed(self) -> np.ndarray:
+        return np.random.randint(2**60, size=1, dtype=np.int64)
+
+    def as_float64(self, array: np.ndarray) -> np.ndarray:
+        return array.astype(np.float64)
+
+    def check(self, method: Method, written: Values) -> None:
+        method.check(written)
+
+    def close(self) -> None:
+        self.weights.clear()
+        for step in self.steps:
+            step.close()
