@@ -106,6 +106,7 @@ def to_trt(
     options = parse_options({name: given for name, given in locals().items() if name not in _MODEL})
     model, input_shape = as_module(model), _shapes(model, input_shape, profiles)
     route = _generation() if isinstance(input_shape, Generation) else _route(model)
+    model = route.unwrapped(model) if isinstance(input_shape, Generation) else model
     program = route.convert(model, input_shape, options)
     if not isinstance(model, nn.Module):
         return stand_in(program, {})
@@ -181,7 +182,7 @@ def _generation() -> ModuleType:
 
 
 def load(
-    folder: str | os.PathLike[str], *, cuda_graphs: bool = False, max_contexts: int = MAX_CONTEXTS
+    folder: str | os.PathLike[str], *, cuda_graphs: bool | None = None, max_contexts: int = MAX_CONTEXTS
 ) -> TRTModule:
     """Open a folder written by `save`. See docs/runtime.md for the options."""
     with store.opened(folder) as saved:

@@ -14,6 +14,8 @@ from ..core.program import Method
 
 #: The name of the input that clients give.
 INPUT = "text"
+#: Where a model for generation has its tokenizer, with the chat template.
+FOLDER = "tokenizer"
 #: For each input of the model, where a tokenizer's result has it.
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 #: Padding is checked on these.

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,18 +20,17 @@ from ..core.spec import is_size
 from ..runtime.numpy.runner import require_engines_only
 from ..runtime.serialization import atomic_io, store
 from ..runtime.serialization.atomic_io import PathLike
-from . import text, triton_config
+from . import generation_config, text, triton_config
 from .padding import Padding
 from .padding_check import check_padding
+from .repository import add, model_name
 from .settings import Settings
 
-# Exported repositories import this name, so it must never move.
-_MODEL_PY = b'''"""Serves the model in this folder with trt-converter's runtime."""
+# Exported repositories import these modules, so they must never move.
+_MODEL_PY = '''"""Serves the model in this folder with trt-converter's runtime."""
 
-from converter.serving.triton_backend import TritonPythonModel  # noqa: F401
+from converter.serving.{} import TritonPythonModel  # noqa: F401
 '''
-# A name is a folder and a part of a URL.
-_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ def export_triton(
         version: add this version beside those that the model has.
         pad: a fill value for each input along whose dynamic axes requests may differ and still be joined.
         tokenizer: one of Transformers, or its name. Clients then send the input "text", which is padded.
+            A model for generation needs it.
         examples: real inputs by name, on which padding must change no result. By default they are some
             sentences for the tokenizer, or a portable model's saved calls.
     """
@@ -78,27 +79,60 @@ def export_triton(
         raise InputError(f"pad= takes a fill value for each padded input, such as {{'ids': 0}}, not {pad!r}.")
     with store.opened(folder) as saved:
         program = saved.with_networks()
-    require_engines_only(program, folder)
     source = Path(folder).expanduser().resolve()
     source = source if source.is_dir() else source.parent
-    target = Path(repository).expanduser() / _name(name, source)
-    batching, notes = _batching(program.main, batching, needed=bool(pad))
-    settings = _settings(program, batching, dict(pad or {}), tokenizer)
-    backend, note = _backend(program, settings)
-    config = triton_config.config(program.main, target.name, backend, batching, settings)
-    try:
-        adds = _check_target(target, source, force, version, config)
+    target = Path(repository).expanduser() / model_name(name, source)
+    if program.metadata.generation:
+        if pad or examples or tokenizer is None:
+            raise InputError(
+                "A model for generation needs its tokenizer= (--tokenizer), and takes no padding."
+            )
+        plan = _for_generation(program, target.name, batching, tokenizer)
+    else:
+        require_engines_only(program, folder)
+        batching, notes = _batching(program.main, batching, needed=bool(pad))
+        settings = _settings(program, batching, dict(pad or {}), tokenizer)
+        backend, note = _backend(program, settings)
         if settings.pad:
             check_padding(
                 program, folder, settings, [examples] if isinstance(examples, Mapping) else examples
             )
-        _write(target, str(version or 1), None if adds else config, program, backend, settings)
-    except OSError as error:
+        config = triton_config.config(program.main, target.name, backend, batching, settings)
+        plan = _Plan(
+            backend, batching, [*note, *notes], config, functools.partial(_write, program, backend, settings)
+        )
+    if add(target, source, plan.config, plan.fill, version, force):
+        plan.notes.append("Triton serves the highest version, unless config.pbtxt has a version_policy.")
+    return Exported(target, plan.backend, plan.batching, tuple(plan.notes))
+
+
+class _Plan(NamedTuple):
+    backend: str
+    batching: bool
+    notes: list[str]
+    config: str
+    #: Writes the files of one version into a folder.
+    fill: Callable[[Path], None]
+
+
+def _for_generation(program: Program, name: str, batching: bool | None, tokenizer: Raw) -> _Plan:
+    tokenizer = text.from_pretrained(tokenizer) if isinstance(tokenizer, (str, os.PathLike)) else tokenizer
+    if not hasattr(tokenizer, "save_pretrained"):
         raise InputError(
-            f"Cannot write {target}: {error.strerror}. Give a writable folder with room."
-        ) from None
-    notes += ["Triton serves the highest version, unless config.pbtxt has a version_policy."] * adds
-    return Exported(target, backend, batching, (*note, *notes))
+            f"tokenizer= takes one of Transformers or its name, not a {type(tokenizer).__name__}."
+        )
+    rows, reason = generation_config.most_rows(program)
+    if reason and batching:
+        raise InputError(f"Requests cannot be batched: {reason}.")
+    rows = 1 if batching is False else rows
+
+    def fill(folder: Path) -> None:
+        _write(program, "python", Settings(builds=_builds(program)), folder)
+        tokenizer.save_pretrained(folder / text.FOLDER)
+
+    notes = ["The server's Python needs trt-converter, torch and transformers."]
+    notes += [f"Requests are not batched: {reason}."] * bool(reason)
+    return _Plan("python", rows > 1, notes, generation_config.config(name, rows), fill)
 
 
 def _batching(method: Method, wanted: bool | None, needed: bool) -> tuple[bool, list[str]]:
@@ -130,8 +164,9 @@ def _settings(program: Program, batching: bool, pad: dict[str, float], tokenizer
         if batching:
             pad = {port.name: token * (port.name == "input_ids") for port in method.arguments} | pad
     Padding(method, pad)
-    builds = bool(program.metadata.portable) and not Report.from_dict(program.metadata.report).checked_on
-    return Settings({name: np.asarray(fill).item() for name, fill in pad.items()}, builds, description)
+    return Settings(
+        {name: np.asarray(fill).item() for name, fill in pad.items()}, _builds(program), description
+    )
 
 
 def _backend(program: Program, settings: Settings) -> tuple[str, list[str]]:
@@ -154,69 +189,20 @@ def _backend(program: Program, settings: Settings) -> tuple[str, list[str]]:
     return backend, [flag] * program.engines[0].version_compatible
 
 
-def _name(name: str | None, source: Path) -> str:
-    if name is None:
-        return re.sub(r"[^\w.-]+", "_", source.name, flags=re.ASCII).strip("_.-")[:128] or "model"
-    if not _NAME.fullmatch(name):
-        raise InputError(
-            f"{name!r} cannot name a model. Use up to 128 letters, digits, '_', '-' and '.', "
-            "starting with a letter or a digit."
-        )
-    return name
+def _builds(program: Program) -> bool:
+    """A portable model is built by the server, unless `build` has checked it on a GPU."""
+    return bool(program.metadata.portable) and not Report.from_dict(program.metadata.report).checked_on
 
 
-def _check_target(target: Path, source: Path, force: bool, version: int | None, config: str) -> bool:
-    """Whether a version is added to a model that is there, whose config then stays."""
-    if source.is_relative_to(target.resolve()):
-        raise InputError(f"{target} holds the saved model itself. Export to another repository or name.")
-    if not os.path.lexists(target):
-        return False
-    if not (target / "config.pbtxt").is_file():
-        raise InputError(f"{target} exists and is not a Triton model. Move it, or choose another --name.")
-    if version is None:
-        if not force:
-            raise InputError(
-                f"{target} exists. Pass --version N to add one, --force to replace it with all its versions, "
-                "or another --name."
-            )
-        return False
-    if os.path.lexists(target / str(version)) and not force:
-        raise InputError(f"{target} has a version {version}. Pass another, or --force to replace that one.")
-    if not triton_config.serves_alike((target / "config.pbtxt").read_text("utf-8-sig", "replace"), config):
-        raise InputError(
-            f"The versions of {target} share one config.pbtxt, and this model has other inputs, outputs or "
-            "batching, or needs another backend. Give it another --name, or replace them all with --force "
-            "alone."
-        )
-    return True
-
-
-def _write(
-    model: Path, version: str, config: str | None, program: Program, backend: str, settings: Settings
-) -> None:
-    """With a `config`, all of the model is replaced, and otherwise only the version."""
-    draft, old = atomic_io.unique(model.parent, ".draft-"), atomic_io.unique(model.parent, ".old-")
-    folder = draft / version
-    made, target = (folder, model / version) if config is None else (draft, model)
-    try:
-        folder.mkdir(parents=True)
-        if config is not None:
-            atomic_io.write(draft / "config.pbtxt", config.encode())
-        if backend == "python":
-            if not settings.builds:  # the server has no use for the user's examples
-                constants = dataclasses.replace(program.constants, answers={})
-                program = dataclasses.replace(program, constants=constants).with_metadata(portable=None)
-            store.save(program, folder, simulation=store.networks_of(program) if settings.builds else None)
-            if settings != Settings():
-                settings.write(folder)
-            atomic_io.write(folder / "model.py", _MODEL_PY)
-        else:
-            atomic_io.write(folder / "model.plan", program.engines[0].plan)
-        if os.path.lexists(target):
-            os.rename(target, old)
-        os.rename(made, target)
-    finally:
-        if os.path.lexists(old) and not os.path.lexists(target):
-            os.rename(old, target)
-        atomic_io.remove(draft)
-        atomic_io.remove(old)
+def _write(program: Program, backend: str, settings: Settings, folder: Path) -> None:
+    if backend != "python":
+        atomic_io.write(folder / "model.plan", program.engines[0].plan)
+        return
+    if not settings.builds:  # the server has no use for the user's examples
+        constants = dataclasses.replace(program.constants, answers={})
+        program = dataclasses.replace(program, constants=constants).with_metadata(portable=None)
+    store.save(program, folder, simulation=store.networks_of(program) if settings.builds else None)
+    if settings != Settings():
+        settings.write(folder)
+    module = "triton_generation" if program.metadata.generation else "triton_backend"
+    atomic_io.write(folder / "model.py", _MODEL_PY.format(module).encode())

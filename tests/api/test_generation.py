@@ -13,9 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 import converter
 from converter import ConversionError, Generation, InputError, runtime, to_trt
+from converter.api.generation import probing
 from converter.cli import main
 from converter.core import _trt
 from converter.runtime.torch.loaded_program import LoadedProgram
+from tests.cases import libraries
 
 SMALL = {"vocab_size": 48, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = SMALL | {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8}
@@ -112,8 +114,10 @@ def test_streamers_stopping_criteria_and_going_on_from_a_cache():
 def test_limits_are_clear_errors():
     m = converted("Llama")[1].simulated()
     assert m.generate(IDS[:1], min_new_tokens=11, max_new_tokens=11).shape == (1, 16)
+    assert m.generate(IDS[:1], min_new_tokens=12, max_new_tokens=12).shape == (1, 16)
+    with pytest.raises(InputError, match="past max_tokens=16"):
+        m.generate(torch.ones(1, 16).long(), max_new_tokens=1)
     for options, message in [
-        ({"min_new_tokens": 12, "max_new_tokens": 12}, "past max_tokens=16"),
         ({"num_beams": 5, "max_new_tokens": 2}, "max_batch=4"),
         ({"output_attentions": True, "max_new_tokens": 2}, "takes no output_attentions"),
     ]:
@@ -182,10 +186,10 @@ def test_the_bytes_copied_for_a_token_do_not_grow_with_max_tokens(fake_gpu, how,
     assert found[0] == found[1] > 0
 
 
-def test_a_model_whose_cache_is_not_keys_and_values_is_refused():
-    config = transformers.MambaConfig(vocab_size=16, hidden_size=8, num_hidden_layers=1)
-    with pytest.raises(ConversionError, match="needs a cache of keys and values"):
-        to_trt(transformers.MambaForCausalLM(config).eval(), Generation(max_tokens=8))
+def test_a_model_with_another_kind_of_memory_is_refused():
+    config = transformers.RwkvConfig(vocab_size=16, hidden_size=8, num_hidden_layers=2)
+    with pytest.raises(ConversionError, match="needs a cache of keys, values and recurrent states"):
+        to_trt(transformers.RwkvForCausalLM(config).eval(), Generation(max_tokens=8))
 
 
 def test_a_model_that_uses_its_cache_otherwise_is_caught():
@@ -273,3 +277,102 @@ def test_it_is_checked_on_what_the_model_generates_from_the_examples(monkeypatch
     assert any(call["input_ids"].tolist() == [[5, 9]] and not call["keys_0"].any() for call in seen)
     with pytest.raises(InputError, match="needs input_ids"):
         to_trt(tiny("Llama"), Generation(2, 16, examples=[{"tokens": [1]}]))
+
+
+def test_attention_reads_only_the_live_part_of_the_cache(monkeypatch):
+    monkeypatch.setattr(probing, "GROWTH", 4)
+    model, slots, simulate = tiny("Mistral"), [], LoadedProgram.simulate
+    m = to_trt(model, Generation(2, 14)).simulated()
+    monkeypatch.setattr(
+        LoadedProgram, "simulate", lambda *a: slots.append(a[1]["mask"].shape[1]) or simulate(*a)
+    )
+    same(m, model, max_new_tokens=9, min_new_tokens=9)
+    assert slots == [8] * 4 + [12] * 4 + [14]
+
+
+@pytest.mark.parametrize("kind", ["Llama", "T5"])
+def test_a_text_is_scored_in_one_run(kind, monkeypatch):
+    (model, m), runs, simulate = converted(kind), [], LoadedProgram.simulate
+    monkeypatch.setattr(LoadedProgram, "simulate", lambda *a: runs.append(a[2]) or simulate(*a))
+    labels = IDS.masked_fill(IDS == 0, -100)
+    got, want = m.simulate(**PROMPTS, labels=labels), model(**PROMPTS, labels=labels)
+    torch.testing.assert_close((got.loss, got.logits[0]), (want.loss, want.logits[0]), atol=1e-3, rtol=0)
+    assert runs.count("decoder") == 1
+
+
+def test_rows_of_the_cache_are_selected_and_repeated():
+    (model, m), logits = converted("Llama"), []
+    for each in m.simulated(), model:
+        each(IDS[:, 2:], past_key_values=(cache := transformers.DynamicCache()))
+        cache.batch_select_indices(torch.tensor([1]))
+        cache.batch_repeat_interleave(3)
+        logits.append(each(torch.tensor([[3], [4], [5]]), past_key_values=cache).logits)
+    torch.testing.assert_close(*logits, atol=1e-3, rtol=0)
+
+
+def test_it_drafts_for_another_model():
+    target, draft = tiny("Llama", num_hidden_layers=3), converted("Llama")[1].simulated()
+    options = {"max_new_tokens": 6, "eos_token_id": None}
+    assert target.generate(IDS[:1], assistant_model=draft, **options).equal(
+        target.generate(IDS[:1], **options)
+    )
+
+
+def test_a_peft_model():
+    import peft
+
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], init_lora_weights=False
+    )
+    model = peft.get_peft_model(tiny("Llama", num_hidden_layers=1), lora).eval()
+    same(to_trt(model, Generation(2, 16), verify=False).simulated(), model)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["mamba2", *(pytest.param(f, marks=pytest.mark.slow) for f in ("lfm2", "qwen3_next", "falcon_h1"))],
+)
+def test_recurrent_and_mixed_caches(family, tmp_path):
+    model = libraries.decoder(family)[0]
+    to_trt(model, Generation(4, 16)).save(tmp_path, simulation=True)
+    m = converter.load(tmp_path).simulated()
+    same(m, model)
+    same(m, model, num_beams=2)
+
+
+def _llava():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4, initializer_range=0.4)
+    text = transformers.LlamaConfig(**DECODER | {"num_hidden_layers": 1})
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=text, image_token_index=47, initializer_range=0.4
+    )
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
+def _with_images(*rows):
+    ids = torch.tensor(rows)
+    return {
+        "input_ids": ids,
+        "attention_mask": (ids != 0).long(),
+        "pixel_values": torch.randn(int((ids == 47).sum()) // 4, 3, 8, 8),
+    }
+
+
+def test_images_and_embeddings_in_the_prompt():
+    model, image = _llava(), [47] * 4
+    m = to_trt(model, Generation(2, 20, examples=[_with_images([1, *image, 5])])).simulated()
+    same(m, model, _with_images([1, *image, 9, *image, 3], [0] * 5 + [1, *image, 7]))
+    same(m, model)
+    same(m, model, {"inputs_embeds": torch.randn(2, 3, 16)})
+    with pytest.raises(InputError, match="3 places for the 4 features"):
+        m(torch.tensor([[47] * 3]), pixel_values=torch.randn(1, 3, 8, 8))
+
+
+def test_a_tower_is_never_dropped_in_silence():
+    with pytest.warns(converter.ConversionWarning, match="without what reads pixel_values"):
+        m = to_trt(model := _llava(), Generation(2, 16), verify=False).simulated()
+    same(m, model)
+    with pytest.raises(InputError, match="without what reads pixel_values"):
+        m.generate(**_with_images([1, 47, 47, 47, 47]), max_new_tokens=2)

@@ -1,5 +1,5 @@
 """Converting Transformers' models for generation."""
 
-from .conversion import check, convert
+from .conversion import check, convert, unwrapped
 
-__all__ = ["check", "convert"]
+__all__ = ["check", "convert", "unwrapped"]

@@ -15,10 +15,12 @@ import torch
 from ...core.aliases import Raw
 from ...core.errors import InputError
 from ...runtime.torch.generation.cache import Tensors
-from ...runtime.torch.generation.decoding import CacheLayout, Decoding
+from ...runtime.torch.generation.decoding import Decoding
+from ...runtime.torch.generation.layout import CacheLayout
 
 #: How many tokens are generated after each prompt.
 _TOKENS = 16
+_CALLS = 4
 
 
 def record_calls(
@@ -45,7 +47,8 @@ def record_calls(
     generator, prefix = torch.Generator().manual_seed(0), "decoder_" if layout.source else ""
     for example in examples or [{}]:
         given, keeps = _first_row(example), True
-        if examples and (needed := layout.source or "input_ids") not in given:
+        embedded = "inputs_embeds" in given and not layout.source
+        if examples and (needed := layout.source or "input_ids") not in given and not embedded:
             raise InputError(
                 f"Each of examples= needs {needed}, and one has only {', '.join(given) or 'nothing'}."
             )
@@ -55,15 +58,36 @@ def record_calls(
             signal = signal.to(model.dtype) if signal.is_floating_point() else signal[:, : layout.max_tokens]
             fixed["encoder_outputs"] = decoding.encode(**{layout.source: signal})
         ids = given.get(f"{prefix}input_ids", torch.tensor([[_first_token(model)]]))[:, : layout.max_tokens]
-        cache, steps = None, min(_TOKENS, layout.max_tokens - ids.shape[1])
+        prompt = {f"{prefix}input_ids": ids}
+        if embedded:
+            prompt = {"inputs_embeds": given["inputs_embeds"][:, : layout.max_tokens]}
+        cache, steps = None, min(_TOKENS, layout.max_tokens - next(iter(prompt.values())).shape[1])
+        for token, names in layout.towers.values():
+            prompt |= _items_of_first_row(example, token, names, model.dtype) if names[0] in example else {}
         for step in range(steps + 1):
             keeps = step in (0, steps)
-            logits, cache = decoding.forward(
-                1, cache=cache, **{f"{prefix}input_ids": ids}, **fixed
-            ).to_tuple()
+            logits, cache = decoding.forward(1, cache=cache, **prompt, **fixed).to_tuple()
             ids = torch.multinomial(logits[:, -1].float().nan_to_num().softmax(-1), 1, generator=generator)
             calls["tokens"].append({"input_ids": ids})
-    return calls
+            prompt = {f"{prefix}input_ids": ids}
+    few = slice(
+        None, None, -max(len(calls["decoder"]) // _CALLS, 1)
+    )  # A recurrent model's prompt takes many.
+    return calls | {"decoder": calls["decoder"][few][::-1]} if layout.states else calls
+
+
+def _items_of_first_row(
+    example: Mapping[str, Raw], token: int, names: Sequence[str], dtype: torch.dtype
+) -> Tensors:
+    """The images of all rows lie one after another, and each has the same number of tokens."""
+    places = torch.atleast_2d(torch.as_tensor(example["input_ids"])) == token
+    tensors = {name: torch.as_tensor(example[name]).cpu() for name in names}
+    count = len(tensors[names[0]]) * int(places[0].sum()) // max(int(places.sum()), 1)
+    return {
+        name: x[:count].to(dtype if x.is_floating_point() else x.dtype)
+        for name, x in tensors.items()
+        if count
+    }
 
 
 def _first_row(example: Mapping[str, Raw]) -> Tensors:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 
 import torch
@@ -10,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from ...core.aliases import Raw
 from ...runtime.torch.generation import cache as caches
 from ...runtime.torch.generation.cache import Tensors
-from ...runtime.torch.generation.decoding import CacheLayout
+from ...runtime.torch.generation.layout import CacheLayout
 
 
 def encoder(model: Raw, source: torch.Tensor, source_mask: torch.Tensor | None = None) -> Tensors:
@@ -29,27 +30,51 @@ def source(
     }
 
 
+def tower(model: Raw, name: str, **tensors: torch.Tensor) -> Tensors:
+    """A row of features for each token that stands for a part of one image, or of one sound."""
+    found = getattr(model, f"get_{name}_features")(**tensors)
+    found = getattr(found, "pooler_output", found)
+    parts = [found] if isinstance(found, torch.Tensor) else found
+    return {"features": torch.cat([part.flatten(0, -2) for part in parts])}
+
+
 def decoder(model: Raw, layout: CacheLayout, **tensors: torch.Tensor) -> Tensors:
-    """The logits of the last of some new tokens, whose keys and values are written into the cache."""
+    """The logits of the last of some new tokens, which are written into the cache.
+
+    Only the length of the input `last` matters: it says of how many.
+    """
     given: Tensors = {name: tensors[name] for name in ("input_ids", "position_ids") if name in tensors}
+    count, given["attention_mask"] = given["input_ids"].shape[1], tensors["mask"]
     # Callers keep to this bound. Verification gives one example of `start` with tokens of every length.
-    start = tensors["start"].clamp(max=layout.max_tokens - given["input_ids"].shape[1])
+    start = tensors["start"].clamp(max=tensors["mask"].shape[1] - count)
     dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
-    own = {*layout.widths, *given, "start", "mask", "source_mask"}
     tensors |= {
-        name: tensor.to(dtype) for name, tensor in tensors.items() if name not in own
-    }  # the encoder's
-    cache = caches.assemble(tensors, start, layout.sliding)
-    given["attention_mask"] = tensors["mask"]
-    head = model.get_output_embeddings()
-    hook = head and head.register_forward_pre_hook(lambda _, args: (args[0][:, -1:], *args[1:]))
-    try:
-        return {
-            "logits": call(model, cache, given, tensors.get("hidden"), tensors.get("source_mask"))[:, -1:]
-        }
-    finally:
-        if hook:
-            hook.remove()
+        name: tensor.to(dtype)
+        for name, tensor in tensors.items()
+        if name.startswith(("hidden", "source_k", "source_v"))
+    }
+    cache, was_cut = caches.assemble(tensors, start, layout.sliding), []
+
+    for layer in caches.own(cache).layers if layout.growth else ():
+        layer.live = tensors["mask"].shape[1]
+
+    def last(x: torch.Tensor) -> torch.Tensor:
+        was_cut.append(True)
+        if layout.most_logits < 2:
+            return x[:, -1:]
+        wanted = tensors["last"].shape[0]
+        return x.index_select(1, (torch.arange(wanted, device=x.device) + count - wanted).clamp(0, count - 1))
+
+    def replace(module: Raw, args: Raw, own: torch.Tensor) -> torch.Tensor:
+        return torch.where(tensors["replaced"][..., None], tensors["embeds"].to(own.dtype), own)
+
+    with contextlib.ExitStack() as hooks:
+        if head := model.get_output_embeddings():
+            hooks.enter_context(head.register_forward_pre_hook(lambda _, args: (last(args[0]), *args[1:])))
+        if layout.embeds:
+            hooks.enter_context(model.get_input_embeddings().register_forward_hook(replace))
+        logits = call(model, cache, given, tensors.get("hidden"), tensors.get("source_mask"))
+    return {"logits": logits if was_cut else last(logits)}
 
 
 def call(

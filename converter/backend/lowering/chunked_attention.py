@@ -61,17 +61,17 @@ def is_fused(dtype: torch.dtype, *widths: float) -> bool:
 
 def in_blocks(net: Net, length: Size, axis: int, compute: Callable[[Tensor], Tensor]) -> Tensor:
     """`compute` gives these rows of the result along a negative axis. The last block repeats a row."""
-    count = (length + _BLOCK - 1) // _BLOCK
+    count, size = (length + _BLOCK - 1) // _BLOCK, torch.sym_min(length, _BLOCK)  # one token takes one row
     trips = net.constant(count, torch.int32)
     loop = net.layer("loop")
     loop.add_trip_limit(trips.trt, net.trt.TripLimit.COUNT)
-    blocks = elementwise("MIN", iota(count * _BLOCK), length - 1).reshape(count, _BLOCK)
-    y = compute(net.output(loop.add_iterator(blocks.trt, 0, False), [_BLOCK]))
+    blocks = elementwise("MIN", iota(count * size), length - 1).reshape(count, size)
+    y = compute(net.output(loop.add_iterator(blocks.trt, 0, False), [size]))
     every = loop.add_loop_output(y.trt, net.trt.LoopOutput.CONCATENATE, y.ndim + axis)
     every.set_input(1, trips.trt)
     before, after = y.shape[:axis], y.shape[axis:][1:]
-    whole = net.output(every, [*before, count, _BLOCK, *after])
-    return whole.reshape(*before, count * _BLOCK, *after).narrow(axis, 0, length)
+    whole = net.output(every, [*before, count, size, *after])
+    return whole.reshape(*before, count * size, *after).narrow(axis, 0, length)
 
 
 @dataclass(frozen=True)

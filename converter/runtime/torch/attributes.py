@@ -60,7 +60,12 @@ def build(tree: Json) -> Raw:
     kind = structure.build(tree["of"], {})
     if kind is None or not hasattr(kind, "to_json_string"):
         return types.SimpleNamespace(**tree["values"])
-    return kind.from_dict(json.loads(json.dumps(tree["values"])))
+    return kind.from_dict(json.loads(json.dumps(tree["values"]), object_hook=_special_float))
+
+
+def _special_float(values: dict[str, Raw]) -> Raw:
+    """Transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
 
 
 def outline(model: nn.Module) -> dict[str, Raw]:

@@ -15,6 +15,14 @@ from .module import TRTModule
 if TYPE_CHECKING:
     from .generation.decoding import Decoding
 
+#: Methods of Transformers' models that read no weights.
+_OF_THE_HOST = (
+    "detect_language",
+    "compute_transition_scores",
+    "_supports_logits_to_keep",
+    "base_model_prefix",
+)
+
 
 class LanguageModel(TRTModule):
     """Its main method is one step of the decoder. An encoder adds two more: itself, and its keys."""
@@ -25,8 +33,18 @@ class LanguageModel(TRTModule):
 
     def generate(self, *args: Raw, **kwargs: Raw) -> Raw:
         """Transformers' own `generate`, with its arguments and its result."""
-        self._host.generation_config = self.generation_config
-        return self._host.generate(*args, **kwargs)
+        result = self.host().generate(*args, **kwargs)
+        self._loaded.raise_late()
+        return result
+
+    def __getattr__(self, name: str) -> Raw:
+        """Also the methods that build on `generate` and `forward`, such as Whisper's `detect_language`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in _OF_THE_HOST:
+                raise
+        return getattr(self.host(), name)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -37,10 +55,19 @@ class LanguageModel(TRTModule):
 
     def _forward(self, input_ids: Raw = None, **given: Raw) -> Raw:
         first = {} if input_ids is None else {self.main_input_name: input_ids}
-        return self._decoding(0).forward(**first, **given)
+        if self.config.is_encoder_decoder and (labels := given.get("labels")) is not None:
+            start, pad = self.config.decoder_start_token_id, self.config.pad_token_id
+            shifted = torch.nn.functional.pad(labels.masked_fill(labels == -100, pad), (1, -1), value=start)
+            given = {"decoder_input_ids": shifted} | {k: v for k, v in given.items() if v is not None}
+        return self.decoding().forward(**first, **given)
 
     def simulate(self, /, *args: Raw, **kwargs: Raw) -> Raw:
         return self.simulated()(*args, **kwargs)
+
+    def host(self) -> Raw:
+        """A model of the original class, with no weights, whose `forward` is ours."""
+        self._host.generation_config = self.generation_config
+        return self._host
 
     @functools.cached_property
     def _host(self) -> Raw:
@@ -48,10 +75,13 @@ class LanguageModel(TRTModule):
 
         kind = structure.build(self._loaded.program.metadata.generation["class"], {})
         # The token that `generate` appends to the last call is part of the sequence too.
-        return make_host(kind, self.config, lambda: self._decoding(1), lambda: self.device)
+        longest = self._loaded.program.metadata.generation["layout"]["max_tokens"]
+        return make_host(kind, self.config, lambda: self.decoding(1), lambda: self.device, longest)
 
-    def _decoding(self, reserved: int) -> Decoding:
-        from .generation.decoding import CacheLayout, Decoding
+    def decoding(self, reserved: int = 0) -> Decoding:
+        """Its steps, for a cache that leaves so many of `max_tokens` free."""
+        from .generation.decoding import Decoding
+        from .generation.layout import CacheLayout
 
         layout = CacheLayout(**self._loaded.program.metadata.generation["layout"])
         methods = {name: functools.partial(self._run, name) for name in self._loaded.program.methods}
@@ -60,7 +90,13 @@ class LanguageModel(TRTModule):
     def _run(self, name: str, tensors: Tensors) -> Tensors:
         method = self._loaded.program.methods[name]
         tensors = {port.name: tensors[port.name].to(getattr(torch, port.dtype)) for port in method.inputs}
-        outputs = (self._loaded.simulate if self._simulated else self._loaded.run)(tensors, name)
+        # A single token is the model's own, and the host waits for the next one anyway.
+        waits = "input_ids" not in tensors or tensors["input_ids"].shape[1] > 1
+        outputs = (
+            self._loaded.simulate(tensors, name)
+            if self._simulated
+            else self._loaded.run(tensors, name, waits)
+        )
         return outputs | {written: outputs[output] for written, output in method.writes.items()}
 
     def extra_repr(self) -> str:

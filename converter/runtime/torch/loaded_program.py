@@ -47,7 +47,7 @@ class LoadedProgram:
         Unless it `waits`, an assumption that fails may be raised only by this thread's next call.
         """
         loaded, stored = self._methods[name or self._main], self._weights[name or self._main]
-        self._late.raise_any()
+        self.raise_late()
         axes = check_tensors(loaded.method, tensors)
         place = _CPU if loaded.method.on_host else cuda_torch.device_of(tensors)
         weights = stored.on_cpu() if loaded.method.on_host else stored.on(place)
@@ -66,6 +66,10 @@ class LoadedProgram:
             )
         tensors = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
         return loaded.execute(tensors, axes, stored.on_cpu(), _CPU, simulated=True)
+
+    def raise_late(self) -> None:
+        """For a check that has failed in one of this thread's calls, as far as the GPU has finished those."""
+        self._late.raise_any()
 
     def on_gpu(self) -> bool:
         """Whether this machine's GPU can run every engine."""
@@ -140,6 +144,10 @@ class _LoadedMethod:
     def __init__(self, method: Method, options: Mapping[str, Raw]) -> None:
         self.method = method
         steady = frozenset(port.name for port in method.ports if port.steady or port.role is Role.WEIGHT)
+        if (
+            options.get("cuda_graphs") is None
+        ):  # A decoder's tensors stay in place, and its kernels are short.
+            options = {**options, "cuda_graphs": any(engine.in_place for engine in method.engines)}
         self._steps = [
             cuda_torch.TorchEngine(step, steady, **options)
             if isinstance(step, Engine)

@@ -55,10 +55,11 @@ def attention(
     if (causal or single) and fused and _takes_layer(q, k, v):
         return _by_layer(q, k, v, causal)
     rows_of = computed or _rows_of(mask)
-    if enable_gqa and (cut or not _can_stack(q, k, v, mask)):
+    by_head = mask is not None and not _is_for_all_heads(mask)
+    if enable_gqa and ((cut and by_head) or not _can_stack(q, k, v, mask)):
         k, v, enable_gqa = _repeat_heads(k, q.shape[-3]), _repeat_heads(v, q.shape[-3]), False
     if cut:
-        return _in_blocks(q, k, v, rows_of, causal, guarded)
+        return _in_blocks(q, k, v, rows_of, causal, guarded, q.shape[-3] // k.shape[-3] if enable_gqa else 1)
     if mask is not None and guarded and mask.value is None and _is_one_row(mask) and not enable_gqa:
         return _with_values_guarded(q, k, v, mask)
     if enable_gqa:
@@ -142,14 +143,25 @@ def _rows_of(mask: Tensor | None) -> Callable[[Tensor], Tensor | None]:
 
 
 def _in_blocks(
-    q: Tensor, k: Tensor, v: Tensor, rows_of: Callable[[Tensor], Tensor | None], causal: bool, guarded: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rows_of: Callable[[Tensor], Tensor | None],
+    causal: bool,
+    guarded: bool,
+    group: int,
 ) -> Tensor:
+    """So many heads as `group` share their keys, and are stacked as in `_stacked`."""
+
     def block(rows: Tensor) -> Tensor:
+        queries, (count,) = take(for_loop(q), rows, -2), rows.shape
+        if group > 1:
+            queries = queries.reshape(*q.shape[:-3], k.shape[-3], group * count, q.shape[-1])
+            rows = rows.expand(group, count).reshape(group * count)
         mask = _in_dtype_of(q, rows_of(rows))
-        y = _written_out(
-            take(for_loop(q), rows, -2), for_loop(k), for_loop(v), _past(rows, k) if causal else mask
-        )
-        return _zero_hidden_rows(y, mask) if mask is not None and guarded else y
+        y = _written_out(queries, for_loop(k), for_loop(v), _past(rows, k) if causal else mask)
+        y = _zero_hidden_rows(y, mask) if mask is not None and guarded else y
+        return y.reshape(*y.shape[:-3], q.shape[-3], count, y.shape[-1]) if group > 1 else y
 
     return in_blocks(q.net, q.shape[-2], -2, block)
 

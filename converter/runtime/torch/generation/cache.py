@@ -12,12 +12,16 @@ from ....core.aliases import Raw
 from ....ir.ops.kv_cache import UPDATE_CACHE
 
 Tensors = dict[str, torch.Tensor]
+#: What models and releases of Transformers call the cache.
+KEYWORDS = ("past_key_values", "cache", "cache_params")
 
 
 class Slots(CacheLayerMixin):
     """One layer's keys and values, with room for every token. A sliding window is left to the mask."""
 
     is_croppable = True
+    #: In a trace, how many slots attention reads. They are a few more than there are tokens.
+    live: Raw = None
 
     def __init__(self, keys: torch.Tensor, values: torch.Tensor, length: Raw, is_sliding: bool) -> None:
         """`length` is a number, or in a trace a tensor."""
@@ -36,10 +40,13 @@ class Slots(CacheLayerMixin):
         for cache, new in (self.keys, keys), (self.values, values):
             cache.copy_(UPDATE_CACHE(cache, new.to(cache.dtype), torch.as_tensor(self.length)))
         self.length = self.length + keys.shape[2]
-        return self.keys.to(keys.dtype), self.values.to(values.dtype)
+        return self._read(self.keys).to(keys.dtype), self._read(self.values).to(values.dtype)
+
+    def _read(self, cache: torch.Tensor) -> torch.Tensor:
+        return cache if self.live is None else cache.narrow(2, 0, self.live)
 
     def get_mask_sizes(self, query: Raw) -> tuple[int, int]:
-        return self.keys.shape[2], 0
+        return self.keys.shape[2] if self.live is None else self.live, 0
 
     def get_seq_length(self) -> Raw:
         return self.length
@@ -60,6 +67,15 @@ class Slots(CacheLayerMixin):
             used = cache[:, :, : self.length]
             used.copy_(used.index_select(0, rows.to(cache.device)))
 
+    def replace(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.keys, self.values = tensors["keys"], tensors["values"]
+
+    def batch_select_indices(self, rows: torch.Tensor) -> None:
+        self.replace({kind: tensor[rows] for kind, tensor in held_by(self).items()})
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.replace({kind: tensor.repeat_interleave(repeats, 0) for kind, tensor in held_by(self).items()})
+
 
 class SourceSlots(Slots):
     """One layer's keys and values for the encoder's output, which all beams of an input have alike."""
@@ -76,7 +92,15 @@ class SourceSlots(Slots):
 
 def assemble(tensors: Mapping[str, torch.Tensor], length: Raw, sliding: Sequence[bool]) -> Cache:
     """The cache that has these tensors, which are named as `flatten` names them."""
-    own = [Slots(tensors[f"keys_{i}"], tensors[f"values_{i}"], length, s) for i, s in enumerate(sliding)]
+    own = []
+    for index, slides in enumerate(sliding):
+        mine = of_layer(tensors, index)
+        if mine.keys() == {"keys", "values"}:
+            own.append(Slots(mine["keys"], mine["values"], length, slides))
+        else:
+            from .states import with_states  # which needs a release of Transformers that has such layers
+
+            own.append(with_states(mine, length, slides))
     if "source_keys_0" not in tensors:
         return Cache(layers=own)
     source = [
@@ -86,6 +110,19 @@ def assemble(tensors: Mapping[str, torch.Tensor], length: Raw, sliding: Sequence
     both.cross_attention_cache.layers.extend(source)
     both.is_updated.update(dict.fromkeys(range(len(source)), True))
     return both
+
+
+def of_layer(tensors: Mapping[str, torch.Tensor], index: int) -> Tensors:
+    """{"keys": ...} for {"keys_3": ...} and the index 3."""
+    named = ((*name.partition("_"), tensor) for name, tensor in tensors.items())
+    return {kind: tensor for kind, _, number, tensor in named if number == str(index)}
+
+
+def refill(cache: Cache, tensors: Mapping[str, torch.Tensor], length: int) -> None:
+    """Give the decoder's own cache these tensors, which hold so many tokens."""
+    for index, layer in enumerate(own(cache).layers):
+        layer.replace(of_layer(tensors, index))
+        layer.length = length
 
 
 def parts(cache: Cache) -> list[Cache]:
@@ -103,7 +140,6 @@ def adopt(given: Cache | None, made: Cache) -> Cache:
         theirs.layers = ours.layers
     if isinstance(given, EncoderDecoderCache):
         given.is_updated = made.is_updated
-    given.mask = made.mask
     return given
 
 
@@ -124,8 +160,19 @@ def flatten(cache: Cache) -> Tensors:
 
 
 def _named(cache: Cache, prefix: str) -> Tensors:
-    layers = enumerate(cache.layers)
-    return {f"{prefix}{kind}_{i}": getattr(layer, kind) for i, layer in layers for kind in ("keys", "values")}
+    return {
+        f"{prefix}{kind}_{index}": tensor
+        for index, layer in enumerate(cache.layers)
+        for kind, tensor in held_by(layer).items()
+    }
+
+
+def held_by(layer: Raw) -> Tensors:
+    """What one of our layers, or one of Transformers', has in it."""
+    found = {kind: getattr(layer, kind, None) for kind in ("keys", "values")}
+    for kind in ("conv", "recurrent"):
+        found |= {f"{kind}{number}": state for number, state in getattr(layer, f"{kind}_states", {}).items()}
+    return {kind: tensor for kind, tensor in found.items() if tensor is not None}
 
 
 def empty(encoder_decoder: bool) -> Cache:
@@ -134,5 +181,7 @@ def empty(encoder_decoder: bool) -> Cache:
 
 
 def keyword(function: Callable[..., Raw]) -> str:
-    """What this release of Transformers calls the cache in a signature."""
-    return "cache" if "cache" in inspect.signature(function).parameters else "past_key_values"
+    """What a signature calls the cache."""
+    return next(
+        (name for name in KEYWORDS[::-1] if name in inspect.signature(function).parameters), KEYWORDS[0]
+    )

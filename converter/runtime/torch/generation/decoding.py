@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, Seq2SeqLMOutput
 
 from ....core.aliases import Raw
 from ....core.errors import InputError
 from . import cache as caches
-from .cache import Slots, Tensors
+from .cache import Tensors
+from .layout import CacheLayout
+from .prompt import encode_items, prompt_tensors
 
 #: Takes tensors by name. It gives its results, and under an input's name the new contents of that input.
 Part = Callable[[Tensors], Tensors]
@@ -21,33 +23,15 @@ Part = Callable[[Tensors], Tensors]
 _IGNORED = ("return_dict", "cache_position", "is_first_iteration")
 
 
-@dataclass(frozen=True)
-class CacheLayout:
-    """What the parts take. It is saved as JSON data."""
-
-    max_batch: int
-    max_tokens: int
-    dtype: str
-    #: For each of the decoder's cache tensors, its heads and their width.
-    widths: dict[str, list[int]]
-    sliding: list[bool]
-    takes_positions: bool
-    #: For an encoder: the name of its input, and whether it "takes" a mask, "ignores" it or "needs" it.
-    source: str | None = None
-    source_mask: str = "takes"
-    #: Whether, with no cache and no mask, positions that start again begin a sequence of their own.
-    packs: bool = True
-
-
 class Decoding:
     def __init__(
         self, layout: CacheLayout, parts: Mapping[str, Part], device: torch.device, limit: int
     ) -> None:
         """At most `limit` tokens may be in a cache."""
-        self._layout, self._parts, self._device, self._limit = layout, parts, device, limit
+        self.layout, self._parts, self._device, self._limit = layout, parts, device, limit
 
     def encode(self, **given: Raw) -> BaseModelOutput:
-        layout = self._layout
+        layout = self.layout
         source, mask = given.pop(f"{layout.source}", None), given.pop("attention_mask", None)
         _refuse_others(given)
         if source is None:
@@ -64,77 +48,95 @@ class Decoding:
         return BaseModelOutput(last_hidden_state=self._parts["encoder"](tensors)["hidden"])
 
     def forward(self, logits_to_keep: int = 0, use_cache: bool | None = None, **given: Raw) -> Raw:
-        layout, cache = self._layout, given.pop("cache", None)
-        cache = given.pop("past_key_values", cache)
+        layout = self.layout
+        name = next((name for name in caches.KEYWORDS if given.get(name) is not None), caches.KEYWORDS[0])
+        cache, labels = given.pop(name, None), given.pop("labels", None)
         prefix, fixed = ("decoder_", self._source(given)) if layout.source else ("", {})
-        ids, mask, positions = (
-            given.pop(prefix + n, None) for n in ("input_ids", "attention_mask", "position_ids")
-        )
+        mask, positions = (given.pop(prefix + n, None) for n in ("attention_mask", "position_ids"))
+        steps = self.for_each_position(given, prefix)
         _refuse_others(given)
-        if ids is None:
-            raise InputError(f"The model takes {prefix}input_ids, which are missing.")
         if not isinstance(logits_to_keep, int):
             raise InputError("logits_to_keep must be a number of positions.")
-        if ids.ndim != 2 or not ids.numel():
-            raise InputError(
-                f"{prefix}input_ids must have the shape (batch, tokens), not {tuple(ids.shape)}."
-            )
-        alone = use_cache is False and cache is None and mask is None
-        if (
-            alone
-            and layout.packs
-            and not layout.source
-            and positions is not None
-            and (positions.diff() != 1).any()
-        ):
-            return CausalLMOutputWithPast(logits=self._packed(ids, positions)[:, -logits_to_keep:])
-        (batch, count), past = ids.shape, int(cache.get_seq_length()) if cache is not None else 0
-        self._check_size(batch, past + count, self._limit)
-        if not past:
-            cache = caches.adopt(cache, self._new_cache(batch, fixed))
-        elif not isinstance(caches.own(cache).layers[0], Slots):
-            raise InputError("This cache was filled by another model. Pass one that this model has returned.")
-        if mask is not None and mask.shape != (batch, past + count):
-            raise InputError(
-                f"{prefix}attention_mask must have the shape {(batch, past + count)}, with a column for each "
-                f"token so far, not {tuple(mask.shape)}."
-            )
-        cache.mask[:, past : past + count] = True if mask is None else mask[:, past:]
-        steps = {"input_ids": ids.to(self._device, torch.int64)}
+        ids, positions = steps["input_ids"], _text_positions(positions)
+        alone = use_cache is False and cache is None and mask is None and layout.packs and not layout.source
+        if alone and positions is not None and (positions.diff() != 1).any():
+            logits = self._packed(steps, positions)[:, -logits_to_keep:]
+        else:
+            past = int(cache.get_seq_length()) if cache is not None else 0
+            self._check_size(len(ids), past + ids.shape[1], self._limit)
+            if not past:
+                cache = caches.adopt(cache, self.new_cache(len(ids), fixed))
+            elif not hasattr(caches.own(cache).layers[0], "replace"):
+                raise InputError(
+                    "This cache was filled by another model. Pass one that this model has returned."
+                )
+            if mask is not None and mask.shape != (expected := (len(ids), past + ids.shape[1])):
+                raise InputError(
+                    f"{prefix}attention_mask must have the shape {expected}, with a column for each "
+                    f"token so far, not {tuple(mask.shape)}."
+                )
+            logits = self.advance(cache, steps, mask, positions, logits_to_keep, fixed)
+        output = Seq2SeqLMOutput if layout.source else CausalLMOutputWithPast
+        name = next(field.name for field in dataclasses.fields(output) if field.name in caches.KEYWORDS)
+        loss = None if labels is None else _loss(logits, labels, shifts=not layout.source)
+        return output(loss=loss, logits=logits, **{} if use_cache is False else {name: cache})
+
+    def for_each_position(self, given: dict[str, Raw], prefix: str = "") -> Tensors:
+        return prompt_tensors(self.layout, self._parts, given, prefix, self._device)
+
+    def encode_items(self, tower: str, **given: Raw) -> Raw:
+        return encode_items(self.layout, self._parts, tower, given, self._device)
+
+    def advance(
+        self,
+        cache: Cache,
+        steps: Tensors,
+        mask: torch.Tensor | None,
+        positions: torch.Tensor | None,
+        keep: int = 1,
+        fixed: Tensors | None = None,
+    ) -> torch.Tensor:
+        """Add tokens to the cache, and give the logits of the last `keep`, or of all for 0.
+
+        `steps` has a column for each new token, and `mask` one for each token so far.
+        """
+        layout, (batch, count) = self.layout, steps["input_ids"].shape
+        past, keep = caches.own(cache).layers[0].length, min(keep or count, count)
+        self._size_mask(cache, batch, past + count)
+        cache.mask[:, : past + count] = True if mask is None else mask
         if layout.takes_positions:
             positions = (
                 torch.arange(past, past + count, device=self._device) if positions is None else positions
             )
-            steps["position_ids"] = positions.to(self._device, torch.int64).expand(batch, count)
-        # The engine gives the logits of its last token, so each further position takes a call of its own.
-        ends = range(count - min(logits_to_keep or count, count) + 1, count + 1)
-        logits = [
-            self._step(cache, fixed | {name: tensor[:, start:end] for name, tensor in steps.items()})
-            for start, end in zip([0, *ends], ends)
-        ]
-        output = Seq2SeqLMOutput if layout.source else CausalLMOutputWithPast
-        name = (
-            "cache" if "cache" in {field.name for field in dataclasses.fields(output)} else "past_key_values"
-        )
-        joined = torch.cat(logits, 1) if logits[1:] else logits[0]
-        return output(logits=joined, **{} if use_cache is False else {name: cache})
+            steps = steps | {"position_ids": positions.to(self._device, torch.int64).expand(batch, count)}
+        most = max(layout.most_logits, 1)
+        ends = range(1, count + 1) if layout.states else range(count, count - keep, -most)[::-1]
+        logits = []
+        for start, end in zip([0, *ends], ends):
+            tensors = (fixed or {}) | {name: tensor[:, start:end] for name, tensor in steps.items()}
+            found = self._step(cache, tensors, wanted := end - max(start, count - keep))
+            logits += [found] * (wanted > 0)
+        return torch.cat(logits, 1) if logits[1:] else logits[0]
 
-    def _packed(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def _packed(self, steps: Tensors, positions: torch.Tensor) -> torch.Tensor:
         """The logits of rows that each hold several sequences, none of which sees another."""
         rows = []
-        for row, places in zip(ids, positions.expand_as(ids)):
-            starts = ((places.diff() != 1).nonzero()[:, 0] + 1).tolist()
-            parts = zip(row[None].tensor_split(starts, 1), places[None].tensor_split(starts, 1))
-            rows.append(torch.cat([self.forward(input_ids=i, position_ids=p).logits for i, p in parts], 1))
+        for row, places in enumerate(positions.expand_as(steps["input_ids"])):
+            starts, pieces = ((places.diff() != 1).nonzero()[:, 0] + 1).tolist(), []
+            for start, end in zip([0, *starts], [*starts, len(places)]):
+                self._check_size(1, end - start, self._limit)
+                own = {name: tensor[row : row + 1, start:end] for name, tensor in steps.items()}
+                pieces.append(self.advance(self.new_cache(1, {}), own, None, places[start:end], 0))
+            rows.append(torch.cat(pieces, 1))
         return torch.cat(rows)
 
     def _source(self, given: dict[str, Raw]) -> Tensors:
         """Take the encoder's arguments out of `given`."""
-        source, mask = given.pop(f"{self._layout.source}", None), given.pop("attention_mask", None)
+        source, mask = given.pop(f"{self.layout.source}", None), given.pop("attention_mask", None)
         if (encoded := given.pop("encoder_outputs", None)) is None:
-            encoded = self.encode(**{f"{self._layout.source}": source, "attention_mask": mask})
+            encoded = self.encode(**{f"{self.layout.source}": source, "attention_mask": mask})
         hidden = encoded[0].to(self._device)
-        if self._layout.source_mask != "takes":
+        if self.layout.source_mask != "takes":
             return {"hidden": hidden}
         return {"hidden": hidden, "source_mask": self._mask(mask, hidden.shape[:2])}
 
@@ -143,33 +145,43 @@ class Decoding:
             return torch.ones(shape, dtype=torch.int64, device=self._device)
         return mask.to(self._device, torch.int64)
 
-    def _new_cache(self, batch: int, source: Tensors) -> Cache:
-        layout = self._layout
-        dtype, length = getattr(torch, layout.dtype), layout.max_tokens
+    def new_cache(self, batch: int, source: Tensors) -> Cache:
+        layout, slots = self.layout, self.layout.max_tokens
+        shapes = {
+            name: (layout.dtype, [heads, slots, width]) for name, (heads, width) in layout.widths.items()
+        }
         # Zeros, as a masked NaN would still reach the result.
         tensors = {
-            name: torch.zeros(batch, heads, length, width, dtype=dtype, device=self._device)
-            for name, (heads, width) in layout.widths.items()
+            name: torch.zeros(batch, *shape, dtype=getattr(torch, dtype), device=self._device)
+            for name, (dtype, shape) in (shapes | layout.states).items()
         }
-        cache = caches.assemble(
-            tensors | (self._parts["source"](source) if source else {}), 0, layout.sliding
-        )
-        cache.mask = torch.zeros(batch, length, dtype=torch.bool, device=self._device)
-        return cache
+        return caches.assemble(tensors | (self._parts["source"](source) if source else {}), 0, layout.sliding)
 
-    def _step(self, cache: Cache, tensors: Tensors) -> torch.Tensor:
-        layers = caches.own(cache).layers
-        start = torch.full((), layers[0].length, dtype=torch.int64, device=self._device)
+    def _size_mask(self, cache: Cache, batch: int, tokens: int) -> None:
+        """The engine reads as many slots as the mask has. That seldom changes, so CUDA graphs stay valid."""
+        tensors, slots = caches.own_tensors(cache), self.layout.slots_for(tokens)
+        if (rows := len(next(iter(tensors.values())))) != batch:
+            raise InputError(f"The cache has {rows} sequences, and this call has {batch}.")
+        if getattr(cache, "mask", torch.empty(0)).shape != (batch, slots):
+            cache.mask = torch.zeros(batch, slots, dtype=torch.bool, device=self._device)
+
+    def _step(self, cache: Cache, tensors: Tensors, wanted: int) -> torch.Tensor:
+        """One run of the decoder, for the logits of the last `wanted` of its tokens."""
+        length, before = caches.own(cache).layers[0].length, caches.flatten(cache)
+        start = torch.full((), length, dtype=torch.int64, device=self._device)
+        last = torch.zeros(max(wanted, 1), dtype=torch.bool, device=self._device)
+        states = {name: before[name].clone() for name in self.layout.states}
         outputs = self._parts["decoder"](
-            {**tensors, **caches.flatten(cache), "mask": cache.mask, "start": start}
+            {**tensors, **before, "mask": cache.mask, "start": start, "last": last}
         )
-        for index, layer in enumerate(layers):
-            layer.keys, layer.values = outputs[f"keys_{index}"], outputs[f"values_{index}"]
-            layer.length += tensors["input_ids"].shape[1]
+        after = {name: outputs.get(name, before[name]) for name in caches.own_tensors(cache)}
+        for name, old in states.items():  # Padding leaves a row's states as they were.
+            after[name] = torch.where(cache.mask[:, length].view(-1, *[1] * (old.ndim - 1)), after[name], old)
+        caches.refill(cache, after, length + tensors["input_ids"].shape[1])
         return outputs["logits"]
 
     def _check_size(self, batch: int, tokens: int, limit: int) -> None:
-        layout = self._layout
+        layout = self.layout
         if batch > layout.max_batch:
             raise InputError(
                 f"This call has {batch} sequences, counting each beam, and the model was converted with "
@@ -180,6 +192,23 @@ class Decoding:
                 f"The sequence would go past max_tokens={layout.max_tokens}, which counts the prompt too. "
                 "Ask for fewer with max_new_tokens=, or convert the model again with more."
             )
+
+
+def _text_positions(positions: torch.Tensor | None) -> torch.Tensor | None:
+    """A model that also sees images may count positions along several axes, which for text all agree."""
+    if positions is None or positions.ndim < 3:
+        return positions
+    if (positions != positions[:1]).any():
+        raise InputError("A model that is converted for generation takes one position for each token.")
+    return positions[0]
+
+
+def _loss(logits: torch.Tensor, labels: torch.Tensor, shifts: bool) -> torch.Tensor:
+    """Transformers' mean cross-entropy. Without an encoder, each position predicts the next one's label."""
+    if labels.shape != logits.shape[:2]:
+        raise InputError(f"labels must have the shape {tuple(logits.shape[:2])}, not {tuple(labels.shape)}.")
+    labels = F.pad(labels, (-1, 1), value=-100) if shifts else labels
+    return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten().to(logits.device))
 
 
 def _refuse_others(given: Mapping[str, Raw]) -> None:
