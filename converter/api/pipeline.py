@@ -38,7 +38,7 @@ from ..passes.order import run_passes
 from ..passes.precision import summary
 from ..passes.precision.ops import is_quantized
 from ..runtime.common.input_checks import describe
-from ..runtime.portable.answers import Calls, dumps
+from ..runtime.portable.answers import SavedCalls, dumps
 from ..runtime.torch import cuda_torch
 from ..runtime.torch.loaded_program import LoadedProgram
 from ..runtime.torch.swappable import fingerprint, with_weights
@@ -104,7 +104,7 @@ def _build_and_verify(
         warn_if_costly(built)
     program = _assemble(captured, built, options, outside)
 
-    checked, calls = None, Calls(())
+    checked, calls = None, SavedCalls(())
     if options.verify and tiles and like is None and not options.portable:  # which keeps calls at full size
         checked = _verify_smaller(model, input_shape, options, tiles)
     if options.verify and checked is None:

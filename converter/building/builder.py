@@ -19,7 +19,7 @@ from ..core.recipe import Recipe
 from ..network import Network, unwritable, write
 from . import kernel_list, worker
 from .crashes import likely_layers
-from .kernel_list import InModule, Origin, label_layers
+from .kernel_list import InModule, LayerOrigin, label_layers
 from .settings import check_settings, configure, timing_cache
 
 #: The first compute capability that has each format.
@@ -101,7 +101,7 @@ class Builder:
         #: The calls that plugins make into PyTorch, in order (see `kernels`).
         self.plugins: dict[str, None] = {}
         #: By number, where in the model each layer comes from.
-        self.origins: dict[int, Origin] = {}
+        self.origins: dict[int, LayerOrigin] = {}
         self._raw = self.backend.start("Builder", self.logger, recorder)
         self.network = self._raw.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self.config = self._raw.create_builder_config()
@@ -196,7 +196,7 @@ class Builder:
             self.config.progress_monitor = monitor
             return self._serialized(), logged
 
-    def _in_worker(self, job: worker.Job) -> worker.Result:
+    def _in_worker(self, job: worker.Job) -> worker.BuildResult:
         try:
             with progress.step("Building the engine") as shown:
                 return worker.run(job, lambda text: shown.set_postfix_str(text, refresh=False))

@@ -53,7 +53,7 @@ _TYPES = (
 _MATRIX_LAYERS = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "ATTENTION_INPUT")
 
 
-class Origin(Protocol):
+class LayerOrigin(Protocol):
     """Where in the model a layer comes from."""
 
     @property
@@ -258,7 +258,7 @@ def kernels(
     network: TrtObject,
     trt: TrtObject,
     inputs: Mapping[str, Shape],
-    origins: Mapping[int, Origin],
+    origins: Mapping[int, LayerOrigin],
 ) -> tuple[Kernel, ...]:
     """The kernels of the engine that was built from `network`, with its dynamic `inputs` at these shapes.
 

@@ -35,7 +35,7 @@ class Job:
     targets: tuple[str, ...]
 
 
-class Result(NamedTuple):
+class BuildResult(NamedTuple):
     plan: bytes | None
     logged: list[str]
     errors: list[str]
@@ -67,7 +67,7 @@ class _Worker:
             start_new_session=True,
         )
 
-    def build(self, job: Job, show: Callable[[str], object]) -> Result:
+    def build(self, job: Job, show: Callable[[str], object]) -> BuildResult:
         buffers: list[pickle.PickleBuffer] = []
         described = pickle.dumps(job, protocol=5, buffer_callback=buffers.append)
         with _handed_over(buffers) as weights:
@@ -97,7 +97,7 @@ class _Worker:
 _idle: list[_Worker] = []
 
 
-def run(job: Job, show: Callable[[str], object] = id) -> Result:
+def run(job: Job, show: Callable[[str], object] = id) -> BuildResult:
     """`show` is told the builder's progress. Any exception here, such as Ctrl-C, ends the worker."""
     worker = _take()
     try:

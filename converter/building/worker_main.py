@@ -16,7 +16,7 @@ from ..core import progress
 from ..core.errors import ConversionError
 from .builder import Builder
 from .kernel_list import label_layers
-from .worker import Job, Result
+from .worker import BuildResult, Job
 
 
 def main() -> None:
@@ -53,14 +53,14 @@ def _unpacked(described: bytes, weights: Any) -> Job:
     return pickle.loads(described, buffers=weights)
 
 
-def _build(job: Job, show: Callable[[str], None]) -> Result:
+def _build(job: Job, show: Callable[[str], None]) -> BuildResult:
     builder = Builder.following(job.recipe, backend="rtx", target=job.targets)
     theirs = [layer.number for layer in job.network.layers]
     builder.load(job.network)
     numbers = {layer.number: number for layer, number in zip(job.network.layers, theirs)}
     label_layers(builder.network, builder.backend.trt, numbers)
     monitor = progress.monitor(builder.backend.trt, functools.partial(_going_on, show))
-    return Result(*builder.compile(job.recipe, monitor), builder.take_errors())
+    return BuildResult(*builder.compile(job.recipe, monitor), builder.take_errors())
 
 
 def _going_on(show: Callable[[str], None], text: str) -> bool:

@@ -70,6 +70,7 @@ _MOVED = {
     "converter.runtime.module.weights": _OLD_RUNTIME,
     "converter.runtime.saved.cache": "converter.runtime.serialization.engine_cache",
     "converter.runtime.state": _OLD_RUNTIME,
+    "converter.simulator.network": "converter.network",
 }
 #: What an old module had that is elsewhere now, or has another name.
 _RENAMED = {"converter.ir.kept:_restored": "converter.ir.ops.call_module:restored"}

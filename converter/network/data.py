@@ -61,6 +61,10 @@ class Weights:
     def __reduce__(self) -> tuple[object, ...]:
         return Weights, (self.dtype, self.count, self.data)
 
+    def __setstate__(self, old: dict[str, Raw]) -> None:
+        """In pickles of formats 1 and 2, `data` is a torch tensor."""
+        vars(self).update(old, data=np.asarray(old["data"]))
+
 
 @dataclass(eq=False)
 class Layer:

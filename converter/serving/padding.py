@@ -20,7 +20,7 @@ from ..runtime.common.input_checks import bind_axes
 Arrays = dict[str, np.ndarray]
 
 
-class Padding:
+class Joiner:
     """For a method whose tensors all start with the batch axis. `fills` has a value for each padded input."""
 
     def __init__(self, method: Method, fills: Mapping[str, Raw]) -> None:

@@ -15,7 +15,7 @@ from ..runtime.portable import answers
 from ..runtime.portable.anywhere import must_simulate, running
 from ..runtime.serialization.atomic_io import PathLike
 from . import text
-from .padding import Arrays, Padding
+from .padding import Arrays, Joiner
 from .settings import Settings
 
 #: How far padding may move a result, relative to its size plus the typical size, by the coarsest format.
@@ -48,11 +48,11 @@ def check_padding(
         ) from None
     with running(program, simulated) as run:
         format = "bf16" if report.quantized else report.float_format or "fp16"
-        _compare(method, Padding(method, settings.pad), run, calls, format)
+        _compare(method, Joiner(method, settings.pad), run, calls, format)
 
 
 def _compare(
-    method: Method, padding: Padding, run: Callable[[Arrays], Arrays], examples: Sequence[Arrays], format: str
+    method: Method, padding: Joiner, run: Callable[[Arrays], Arrays], examples: Sequence[Arrays], format: str
 ) -> None:
     """Raise if an example gives other results once it is padded, a little or by much."""
     spans, compared = {axis: method.axes[axis] for axis in padding.axes}, False

@@ -21,7 +21,7 @@ from ..runtime.numpy.runner import require_engines_only
 from ..runtime.serialization import atomic_io, store
 from ..runtime.serialization.atomic_io import PathLike
 from . import generation_config, text, triton_config
-from .padding import Padding
+from .padding import Joiner
 from .padding_check import check_padding
 from .repository import add, model_name
 from .settings import Settings
@@ -29,7 +29,7 @@ from .settings import Settings
 # Exported repositories import these modules, so they must never move.
 _MODEL_PY = '''"""Serves the model in this folder with trt-converter's runtime."""
 
-from converter.serving.{} import TritonPythonModel  # noqa: F401
+from converter.serving.{}  # noqa: F401
 '''
 
 
@@ -163,7 +163,7 @@ def _settings(program: Program, batching: bool, pad: dict[str, float], tokenizer
         text.Tokenizer(description, method)  # which refuses a model that takes anything else
         if batching:
             pad = {port.name: token * (port.name == "input_ids") for port in method.arguments} | pad
-    Padding(method, pad)
+    Joiner(method, pad)
     return Settings(
         {name: np.asarray(fill).item() for name, fill in pad.items()}, _builds(program), description
     )
@@ -204,5 +204,7 @@ def _write(program: Program, backend: str, settings: Settings, folder: Path) -> 
     store.save(program, folder, simulation=store.networks_of(program) if settings.builds else None)
     if settings != Settings():
         settings.write(folder)
-    module = "triton_generation" if program.metadata.generation else "triton_backend"
+    module = "triton_backend import TritonPythonModel"
+    if program.metadata.generation:
+        module = "triton_generation import GeneratingModel as TritonPythonModel"
     atomic_io.write(folder / "model.py", _MODEL_PY.format(module).encode())

@@ -12,7 +12,7 @@ from .. import runtime
 from ..core.errors import ConversionError, InputError
 from . import text
 from .first_load import built_for
-from .padding import Arrays, Padding
+from .padding import Arrays, Joiner
 from .settings import Settings
 
 
@@ -33,7 +33,7 @@ class TritonPythonModel:
             cuda_graphs=graphs.lower() in ("true", "yes", "1"),
             max_contexts=1,  # Triton gives an instance one batch at a time.
         )
-        self._padding = Padding(self._model.method, self._settings.pad)
+        self._padding = Joiner(self._model.method, self._settings.pad)
         self._tokenizer = self._settings.tokenizer and text.Tokenizer(
             self._settings.tokenizer, self._model.method
         )

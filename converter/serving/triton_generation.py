@@ -19,7 +19,7 @@ from ..core.aliases import Raw
 from ..core.errors import ConversionError, InputError
 from ..runtime.serialization import store
 from ..runtime.torch import cuda_torch
-from ..runtime.torch.generation.running_batch import Row, RunningBatch
+from ..runtime.torch.generation.running_batch import Completion, RunningBatch
 from ..runtime.torch.opening import read_program, stand_in
 from . import generation_config, text
 from .first_load import built_for
@@ -31,14 +31,14 @@ _AWAY, _GONE = 4, 10_000
 
 @dataclasses.dataclass
 class _Client:
-    row: Row
+    row: Completion
     streams: bool
     #: How many characters it has had, and the last turn in which its request came.
     sent: int = 0
     turn: int = 0
 
 
-class TritonPythonModel:
+class GeneratingModel:
     def initialize(self, args: dict[str, str]) -> None:
         folder, self._device = (
             Path(args["model_repository"], args["model_version"]),
@@ -54,7 +54,9 @@ class TritonPythonModel:
             self._model = stand_in(program, {}, max_contexts=1)
             self._batch = RunningBatch(decoding := self._model.decoding())
             self._longest = decoding.layout.max_tokens
-            self._batch.join(Row(self._model.host(), [0], 2, 0))  # An unusable engine should fail the start.
+            self._batch.join(
+                Completion(self._model.host(), [0], 2, 0)
+            )  # An unusable engine should fail the start.
         self._clients: dict[Raw, _Client] = {}
         self._turn = 0
 
@@ -125,7 +127,7 @@ class TritonPythonModel:
             values |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
         values["max_new_tokens"] = values.pop("max_tokens", None)
         return _Client(
-            Row(self._model.host(), prompt, self._longest, seed, **values), streams, turn=self._turn
+            Completion(self._model.host(), prompt, self._longest, seed, **values), streams, turn=self._turn
         )
 
     def _prompt(self, values: dict[str, Raw]) -> list[int]:

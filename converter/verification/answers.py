@@ -21,7 +21,7 @@ from ..core.ports import SEED
 from ..ir.ops.generator import SHARED_SEED
 from ..passes.precision.distance import scales
 from ..passes.precision.summary import float_format
-from ..runtime.portable.answers import Answer, Call, Calls, thinned
+from ..runtime.portable.answers import Answer, Call, SavedCalls, thinned
 from ..runtime.torch.loaded_program import LoadedProgram
 from ..runtime.torch.on_arrays import as_array
 from . import sets
@@ -38,11 +38,13 @@ from .samples import Unsuited, first_accepted
 _BYTES = 2**25
 
 
-def record_answers(loaded: LoadedProgram, original: Reference, captured: Capture, options: Options) -> Calls:
+def record_answers(
+    loaded: LoadedProgram, original: Reference, captured: Capture, options: Options
+) -> SavedCalls:
     """At the sizes that were verified. There are none if TensorRT draws numbers that no seed reaches."""
     inputs, method, calls = captured.inputs, loaded.method, list[Call]()
     if has_random_fills(loaded.program):
-        return Calls(calls)
+        return SavedCalls(calls)
     reference = reference_for(captured, method, original)
     format = format_of(loaded, float_format(captured.graph, options.tf32), fp32_accumulation=True)
     format = format if options.fp32_accumulation else format.in_kernels()
@@ -76,7 +78,7 @@ def record_answers(loaded: LoadedProgram, original: Reference, captured: Capture
                 break
             with contextlib.suppress(Unsuited):
                 calls.append(first_accepted(call, inputs, sizes, seed)[1])
-    return Calls(calls, next(iter(loaded.program.constants.weights.values()), b""))
+    return SavedCalls(calls, next(iter(loaded.program.constants.weights.values()), b""))
 
 
 def _answer(

@@ -86,7 +86,8 @@ def test_each_layer_type_has_a_check():
 @pytest.mark.parametrize("kind", ["NON_ZERO", "NMS"])
 def test_the_networks_that_only_standard_tensorrt_builds(kind):
     _, pytorch, inputs = layers.BY_HAND[kind]
-    network = layers.define(Builder(Options()), kind)
+    with machine("h100"):
+        network = layers.define(Builder(Options()), kind)
     got = simulator.run(network, {f"x{index}": x for index, x in enumerate(inputs)})["y"]
     torch.testing.assert_close(got, pytorch(*inputs))
 

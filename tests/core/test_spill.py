@@ -33,7 +33,7 @@ def test_a_large_model_converts_the_same(disk, monkeypatch, tmp_path):
     monkeypatch.setattr(spill, "LARGE_BYTES", 1)
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: opened.append(1) or disk(**options))
     large = to_trt(model, x)
-    assert len(opened) == 2 and large.engines[0].plan == small.engines[0].plan
+    assert len(opened) == 1 and large.engines[0].plan == small.engines[0].plan
     for weight in model.parameters():
         weight.data.zero_().untyped_storage().resize_(0)
     large.save(tmp_path / "saved", simulation=True)

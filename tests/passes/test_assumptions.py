@@ -10,6 +10,7 @@ from converter import Input, load, runtime, simulator, to_trt
 from converter.core.errors import CheckError
 from converter.runtime.torch import cuda_torch
 from converter.serving import triton_config
+from converter.serving.settings import Settings
 from tests.cases.case import Fn, Net
 from tests.support import assert_matches
 
@@ -106,8 +107,8 @@ def test_only_the_row_that_fails_is_spoiled_and_the_error_names_its_module():
     for args, module in ((BAD, GOOD * 0), "words"), ((GOOD, GOOD), "kinds"):
         with pytest.raises(CheckError, match=f"in {module}"):
             m.simulate(*args)
-    assert "failed_check" in triton_config.config(m._loaded.method, "model", "tensorrt", True)
-    assert "failed_check" not in triton_config.config(m._loaded.method, "model", "python", True)
+    assert "failed_check" in triton_config.config(m._loaded.method, "model", "tensorrt", True, Settings())
+    assert "failed_check" not in triton_config.config(m._loaded.method, "model", "python", True, Settings())
 
 
 def test_the_checks_take_at_most_two_launches():

@@ -9,7 +9,7 @@ import torch
 
 from converter import simulator
 from converter.core.errors import FormatError, SimulationError
-from converter.simulator import storage
+from converter.network import storage
 
 from .net import Net, same, trt
 

@@ -68,7 +68,7 @@ def mlp():
 
 def convolutions():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(3, 384, 3), nn.ReLU(), nn.Conv2d(384, 16, 3)).eval(), (1, 3, 12, 12)
+    return nn.Sequential(nn.Conv2d(3, 1024, 3), nn.ReLU(), nn.Conv2d(1024, 16, 3)).eval(), (1, 3, 10, 10)
 
 
 def vgg():

@@ -19,7 +19,7 @@ from ...runtime.torch.generation.cache import Tensors
 from ...runtime.torch.generation.decoding import Decoding
 from ...runtime.torch.generation.layout import CacheLayout
 from . import steps
-from .parts import Part
+from .parts import ModelPart
 from .probing import CHECKED_TOKENS, random_tokens, source_example
 
 
@@ -36,7 +36,7 @@ def as_capture_error(model: Raw) -> Iterator[None]:
         ) from error
 
 
-def check_last_position(decoder: Part, layout: CacheLayout) -> None:
+def check_last_position(decoder: ModelPart, layout: CacheLayout) -> None:
     """An engine would read past the end of a table of positions without a word."""
     inputs = read_inputs(decoder.module, decoder.inputs)
     sizes = inputs.sizes("min") | {axis: layout.max_tokens for axis in inputs.axes if axis == "slots"}
@@ -49,7 +49,9 @@ def check_last_position(decoder: Part, layout: CacheLayout) -> None:
         ) from None
 
 
-def check_against(model: Raw, layout: CacheLayout, parts: Mapping[str, Part], source: Input | None) -> None:
+def check_against(
+    model: Raw, layout: CacheLayout, parts: Mapping[str, ModelPart], source: Input | None
+) -> None:
     """A prompt with padding and then single tokens must give the logits that the whole sequence gives."""
     count, batch = min(layout.max_tokens, CHECKED_TOKENS), min(layout.max_batch, 2)
     given = {
@@ -77,7 +79,7 @@ def check_against(model: Raw, layout: CacheLayout, parts: Mapping[str, Part], so
 
 
 def check_prompts(
-    model: Raw, layout: CacheLayout, parts: Mapping[str, Part], examples: Sequence[Mapping[str, Raw]]
+    model: Raw, layout: CacheLayout, parts: Mapping[str, ModelPart], examples: Sequence[Mapping[str, Raw]]
 ) -> None:
     """We put features in the place of their tokens, and nothing else. Some models do more with them."""
     for example in examples if layout.embeds else ():
@@ -91,8 +93,8 @@ def check_prompts(
         )
 
 
-def _in_pytorch(layout: CacheLayout, parts: Mapping[str, Part]) -> Decoding:
-    def run(part: Part, tensors: Tensors) -> Tensors:
+def _in_pytorch(layout: CacheLayout, parts: Mapping[str, ModelPart]) -> Decoding:
+    def run(part: ModelPart, tensors: Tensors) -> Tensors:
         return tensors | part.module(**tensors)
 
     eager = {name: functools.partial(run, part) for name, part in parts.items()}

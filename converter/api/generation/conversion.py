@@ -28,7 +28,7 @@ from ...ir.calling import structure
 from ...runtime.torch.generation.layout import CacheLayout
 from .. import pipeline
 from .agreement import as_capture_error, check_against, check_last_position, check_prompts
-from .parts import Part, on_real_values, parts_of
+from .parts import ModelPart, on_real_values, parts_of
 from .probing import probe, source_example, source_input
 from .real_calls import record_calls
 
@@ -106,7 +106,7 @@ def _for(part: str, options: Options) -> Options:
     return dataclasses.replace(options, memory_budget=None) if part == "source" else options
 
 
-def _divide(model: Raw, sizes: Generation, options: Options) -> tuple[CacheLayout, dict[str, Part]]:
+def _divide(model: Raw, sizes: Generation, options: Options) -> tuple[CacheLayout, dict[str, ModelPart]]:
     if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
         raise InputError(
             f"Generation takes a model of Transformers that has generate(), not a {type(model).__name__}. "

@@ -24,7 +24,7 @@ from .real_calls import filled
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class ModelPart:
     module: nn.Module
     inputs: dict[str, Input]
     #: The inputs that belong to the cache, and stay in place from one token to the next.
@@ -36,7 +36,7 @@ class Part:
         return WithCalls(self.inputs, [{name: call[name] for name in self.inputs} for call in self.calls])
 
 
-def parts_of(model: Raw, layout: CacheLayout, source: Input | None, found: Tensors) -> dict[str, Part]:
+def parts_of(model: Raw, layout: CacheLayout, source: Input | None, found: Tensors) -> dict[str, ModelPart]:
     length, dtype = layout.max_tokens, getattr(torch, layout.dtype)
 
     def rows(*sizes: int | tuple[int, int, int], axis: str = "", **given: Raw) -> Input:
@@ -71,7 +71,7 @@ def parts_of(model: Raw, layout: CacheLayout, source: Input | None, found: Tenso
     parts, crossed = {}, {}
     for name, (_, arguments) in layout.towers.items():
         given = {key: Input(example=_own_floats(model, found[f"{name}.{key}"])) for key in arguments}
-        parts[name] = Part(Adapter(model, _with(steps.tower, name)), given)
+        parts[name] = ModelPart(Adapter(model, _with(steps.tower, name)), given)
     if source:
         text = layout.source_mask == "takes"
         sizes = [
@@ -91,15 +91,15 @@ def parts_of(model: Raw, layout: CacheLayout, source: Input | None, found: Tenso
         if text:
             mask = torch.arange(source.max[1])[None].ne(2).long()
             given["source_mask"] = encoded["source_mask"] = rows(span, axis="source", example=mask)
-        parts["encoder"] = Part(Adapter(model, steps.encoder), given)
-        parts["source"] = Part(Adapter(model, _with(steps.source, layout)), encoded)
+        parts["encoder"] = ModelPart(Adapter(model, steps.encoder), given)
+        parts["source"] = ModelPart(Adapter(model, _with(steps.source, layout)), encoded)
         crossed = {name: tensor for name, tensor in found.items() if name != "hidden"}
         decoder |= encoded
         decoder |= {
             n: rows(t.shape[1], span, t.shape[3], axis="source", dtype=dtype) for n, t in crossed.items()
         }
     step = Adapter(model, _with(steps.decoder, layout))
-    return parts | {"decoder": Part(step, decoder, ("mask", *crossed))}
+    return parts | {"decoder": ModelPart(step, decoder, ("mask", *crossed))}
 
 
 def _own_floats(model: Raw, tensor: torch.Tensor) -> torch.Tensor:
@@ -110,7 +110,9 @@ def _with(step: Callable[..., Tensors], first: Raw) -> Callable[..., Tensors]:
     return lambda model, **tensors: step(model, first, **tensors)
 
 
-def on_real_values(part: Part, calls: list[Tensors], tokens: list[Tensors], layout: CacheLayout) -> Part:
+def on_real_values(
+    part: ModelPart, calls: list[Tensors], tokens: list[Tensors], layout: CacheLayout
+) -> ModelPart:
     """The real calls are checked as they are. The examples for other sizes are made of their values."""
     inputs, last = {name: copy.copy(spec) for name, spec in part.inputs.items()}, calls[-1]
     for name, spec in inputs.items():

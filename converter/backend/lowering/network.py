@@ -91,7 +91,7 @@ class NetworkBuilder:
 
     def layer(self, kind: str, *args: TrtObject, **attributes: TrtObject) -> TrtObject:
         """Call `add_<kind>` with these arguments, set these attributes, and return TensorRT's layer."""
-        if not self.backend.has_layer(kind):
+        if not self.backend.has_layer(kind) or not hasattr(self.raw, f"add_{kind}"):
             raise Unsupported(f"{self.backend.lowers_for} has no {kind} layer")
         byte = next(filter(None, map(_byte_type, args)), None) if kind in _MOVES else None
         given = self._fusion.limit(kind, _as_int32(list(args)) if byte else args, attributes.get("axis"))

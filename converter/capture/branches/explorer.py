@@ -136,7 +136,7 @@ class PathExplorer(ShapeOracle):
         self._cursor, self._calls, self._scopes = 0, 0, [0]
         self._start = self._position()
 
-    def explore(self, run: Callable[[], _T]) -> _T:
+    def explore(self, run: Callable[[], _T], in_vain: Callable[[], object]) -> _T:
         """Call `run`, which calls the model, once for each arm, and return its result with all arms
         merged.
         """
@@ -162,7 +162,10 @@ class PathExplorer(ShapeOracle):
                 except _Restart:
                     if not isinstance(self._stop, _Restart) and self._stop is not None:
                         raise self._stop from None
-        raise CaptureError(f"The model has too many paths to follow, from a branch {self._forks[0].place}")
+                    if in_vain():  # so the caller will start again, and needs no more of these paths
+                        break
+        place = self._forks[0].place if self._forks else ""
+        raise CaptureError(f"The model has too many paths to follow, from a branch {place}")
 
     @property
     def replaying(self) -> bool:

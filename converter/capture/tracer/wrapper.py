@@ -114,7 +114,7 @@ class Wrapper(nn.Module):
             mode.check_nothing_caught()
             return result, json.dumps(assigns)  # as text, which all paths must agree on
 
-        result, assigned = paths.explore(run)
+        result, assigned = paths.explore(run, in_vain=lambda: self.found.texts_used() - self.aids.texts)
         assigns = json.loads(assigned)
         if isinstance(self.model, Calls):
             self.found.calls = self.model.proof.calls, self.model.proof.claims

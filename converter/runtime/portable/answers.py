@@ -97,7 +97,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Calls:
+class SavedCalls:
     """Those of one method."""
 
     calls: Sequence[Call]
@@ -105,7 +105,7 @@ class Calls:
     weights: bytes = b""
 
 
-def dumps(recorded: Calls) -> bytes:
+def dumps(recorded: SavedCalls) -> bytes:
     """An .npz file, whose array `index` is JSON text that gives the numbers of the others."""
     arrays: dict[str, np.ndarray] = {"weights": np.frombuffer(recorded.weights, np.uint8)}
 
@@ -128,7 +128,7 @@ def dumps(recorded: Calls) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes) -> Calls:
+def loads(data: bytes) -> SavedCalls:
     try:
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
             calls = [
@@ -147,6 +147,6 @@ def loads(data: bytes) -> Calls:
                 )
                 for call in json.loads(str(arrays["index"]))
             ]
-            return Calls(calls, arrays["weights"].tobytes())
+            return SavedCalls(calls, arrays["weights"].tobytes())
     except (ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise FormatError(f"The saved answers are damaged ({error}). Save the model again.") from None

@@ -26,7 +26,7 @@ _FORMATS = {"bfloat16": "bf16", "int4": "int4", "float8_e4m3fn": "fp8", "float4"
 
 
 @dataclasses.dataclass(frozen=True)
-class Built:
+class Rebuilt:
     path: Path
     report: Report
     #: None if the engines were not run, and then `note` says why.
@@ -45,7 +45,7 @@ def build(
     backend: str = "auto",
     memory_budget: int | str | None = None,
     gpu_budget: int | str | None = None,
-) -> Built:
+) -> Rebuilt:
     """Build a model that was converted with `portable=`, check it, and save it to `out` or in its place.
 
     It is built for this GPU, or with TensorRT-RTX for `target`. Nothing is written if a budget is not met or
@@ -82,7 +82,7 @@ def build(
         store.save(
             program, path := path.parent if path.is_file() else path, simulation=store.networks_of(program)
         )
-    return Built(path, Report.from_dict(program.metadata.report), checked, note)
+    return Rebuilt(path, Report.from_dict(program.metadata.report), checked, note)
 
 
 def rebuilt(program: Program, **options: Raw) -> tuple[Program, Replayed | None, str]:

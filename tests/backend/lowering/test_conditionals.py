@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from converter import ConversionWarning, Input, VerificationError, to_trt
+from converter.building import worker
 from converter.building.builder import Builder
 from converter.core.errors import BuildError
 from converter.simulator.layers import KERNELS
@@ -118,6 +119,7 @@ def refuse(monkeypatch, kind):
         types = {builder.backend.trt.ILayer.type.__get__(layer).name for layer in layers}
         return None if kind in types else serialize(builder)
 
+    monkeypatch.setattr(worker, "is_possible", lambda: False)
     monkeypatch.setattr(Builder, "_serialized", serialized)
 
 

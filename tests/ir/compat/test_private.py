@@ -17,6 +17,16 @@ from tests.cases.case import Fn
 from tests.support import converts
 
 ROOT = Path(converter.__file__).parent
+#: `os._exit`, and the steps of Transformers' `generate`.
+NOT_PYTORCHS = {
+    "building/worker_main.py": {"_exit"},
+    "runtime/torch/generation/shell_model.py": {"_prepare_generated_length"},
+    "runtime/torch/generation/running_batch.py": {
+        "_get_logits_processor",
+        "_prepare_generation_config",
+        "_prepare_special_tokens",
+    },
+}
 DYNAMIC = Input(min=(1, 2, 4, 4), max=(4, 2, 8, 8))
 
 
@@ -159,5 +169,8 @@ def test_each_way_to_name_a_private_part_is_found(line):
 
 
 def test_no_other_module_names_a_private_part_of_pytorch():
-    found = {name: set(foreign_private_names(tree)) for name, tree in sources().items()}
+    found = {
+        name: set(foreign_private_names(tree)) - NOT_PYTORCHS.get(name, set())
+        for name, tree in sources().items()
+    }
     assert {name: used for name, used in found.items() if used and not name.endswith("private.py")} == {}

@@ -152,9 +152,10 @@ def test_no_driver(no_gpu, tmp_path):
         runtime.load(programs.save(programs.double(), tmp_path))
 
 
-def test_no_pycuda(fake_gpu, tmp_path):
+def test_neither_pycuda_nor_cuda_bindings(fake_gpu, tmp_path, monkeypatch):
     sys.modules["pycuda.driver"] = None
-    with pytest.raises(DeviceError, match="pip install pycuda"):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    with pytest.raises(DeviceError, match="pip install cuda-bindings"):
         runtime.load(programs.save(programs.double(), tmp_path))
 
 

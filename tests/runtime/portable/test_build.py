@@ -73,6 +73,10 @@ KINDS = {
 }
 
 
+def slow(kind):
+    return pytest.param(kind, marks=pytest.mark.slow)
+
+
 @pytest.fixture
 def saved(tmp_path):
     to_trt(mlp(), ROWS, portable=True, memory_budget="10MiB", target="sm89").save(tmp_path / "saved")
@@ -84,7 +88,7 @@ def contents(folder):
 
 
 @pytest.mark.filterwarnings("ignore::converter.ConversionWarning")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [slow(k) if k in ("tiles", "bf16", "streamed") else k for k in KINDS])
 def test_each_kind_of_model_is_built_and_checked(kind, tmp_path, fake_gpu):
     make, shape, options = KINDS[kind]
     m = to_trt(make(), shape, **{"portable": True, **options})
@@ -109,7 +113,7 @@ def test_swapped_weights_travel_and_are_not_held_against_the_answers(tmp_path, f
         assert model.run({"input": np.zeros((1, 64), np.float32)})["output"].min() > 40
 
 
-@pytest.mark.parametrize("kind", ["fp16", "int8", "int4", "generation", "host tiles"])
+@pytest.mark.parametrize("kind", ["fp16", "int8", *map(slow, ("int4", "generation", "host tiles"))])
 @pytest.mark.filterwarnings("ignore::converter.ConversionWarning")
 def test_a_sabotaged_layer_fails_the_build_and_nothing_is_written(kind, tmp_path, fake_gpu, monkeypatch):
     make, shape, options = KINDS[kind]

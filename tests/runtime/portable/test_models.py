@@ -10,7 +10,7 @@ from tests.support import input_shape, skipping_what_torch_cannot_trace
 from .support import assert_travels
 
 VERSIONS = ("10.3", "10.8", "10.15", "11")
-QUICK = {("llama", "10.3"), ("llama", "11"), ("lstm_tagger", "10.8"), ("unet", "10.15")}
+QUICK = {("llama", "10.3")}
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from . import cache as caches
 from .decoding import Decoding
 
 
-class Row:
+class Completion:
     """One request. Its tokens are chosen by Transformers' logits processors, with a generator of its own."""
 
     def __init__(
@@ -70,10 +70,10 @@ class RunningBatch:
     def __init__(self, decoding: Decoding) -> None:
         self._decoding = decoding
         #: The cache holds all but the last of each row's tokens.
-        self.rows: list[Row] = []
+        self.rows: list[Completion] = []
         self._cache: Raw = None
 
-    def join(self, row: Row) -> None:
+    def join(self, row: Completion) -> None:
         """It gets its first token. If that fails, the batch is as it was."""
         cache = self._decoding.new_cache(1, {})
         row.choose(self._advance(cache, torch.tensor([row.tokens]), None, None)[0])
@@ -93,7 +93,7 @@ class RunningBatch:
             row.choose(logits)
         self.leave([row for row in self.rows if row.finished])
 
-    def leave(self, leaving: Sequence[Row]) -> None:
+    def leave(self, leaving: Sequence[Completion]) -> None:
         staying = [(row, place) for row, place in zip(self.rows, self._places()) if row not in leaving]
         if len(staying) < len(self.rows):
             self._regroup([row for row, _ in staying], [place for _, place in staying])
@@ -105,7 +105,7 @@ class RunningBatch:
     def _places(self) -> list[tuple[Raw, int]]:
         return [(self._cache, index) for index in range(len(self.rows))]
 
-    def _regroup(self, rows: list[Row], places: list[tuple[Raw, int]]) -> None:
+    def _regroup(self, rows: list[Completion], places: list[tuple[Raw, int]]) -> None:
         """Each row is now at an index in some cache."""
         layout, length = self._decoding.layout, max((len(row.tokens) - 1 for row in rows), default=0)
         made = self._decoding.new_cache(len(rows), {}) if rows else None

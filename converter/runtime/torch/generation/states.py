@@ -14,7 +14,7 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from ....core.aliases import Raw
 from ....core.errors import InputError
-from .cache import Slots, held_by
+from .slots import Slots, held_by
 
 
 def with_states(tensors: Mapping[str, torch.Tensor], length: Raw, is_sliding: bool) -> States:
