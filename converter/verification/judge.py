@@ -22,8 +22,8 @@ SEEDS = (None, *range(ROUGH))
 _CHANNEL = 16
 #: A shake is a few times as rough as rounding, so an element may be only this many times as far off.
 _SHAKEN = 1.5
-#: Shaking ends after so many runs, or after so many in a row that explain nothing more.
-_MOST_SHAKES, _PATIENCE = 96, 24
+#: Shaking ends after so many runs, or after so many in a row that leave more than this share unexplained.
+_MOST_SHAKES, _PATIENCE, _HARDLY = 96, 24, 0.95
 
 #: The output as PyTorch computes it with rounding: plainly for None, else shaken with that seed.
 Rounded = Callable[[int | None], torch.Tensor]
@@ -145,7 +145,7 @@ def _excused(
         if not (before := int(left.sum())) or idle >= (_PATIENCE if before < FEW else _PATIENCE // 8):
             break
         left &= found > _SHAKEN * strays(rounded(seed), want, scale)
-        idle = idle + 1 if int(left.sum()) == before else 0
+        idle = idle + 1 if int(left.sum()) > _HARDLY * before else 0
     if left.any():
         worst = found.masked_fill(~left, 0)
         at_worst = float(limits.expand(found.shape).flatten()[worst.argmax()])
