@@ -144,6 +144,7 @@ def test_the_kernels_of_both_routes_are_compared(no_gpu):
     assert f"launches: {rows[0]['launches'] / rows[1]['launches']:.3f} of ONNX's" in kernels.summary(rows)[0]
 
 
+@pytest.mark.slow
 def test_the_comparison_writes_its_table_json_and_chart(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--output", tmp_path, "--models", "conv_residual"]
     hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
