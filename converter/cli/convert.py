@@ -78,8 +78,7 @@ def _convert(args: argparse.Namespace, given: dict[str, Raw]) -> _Result:
             bare = rebuilt(bare, backend=bare.engines[0].backend, target=read_targets(given.get("target")))[0]
         engine_file.write(bare, path)
     elif path:
-        with_networks = args.simulation or program.metadata.portable
-        store.save(program, path, simulation=store.networks_of(program) if with_networks else None)
+        store.save_converted(program, path, args.simulation)
     print(f"Saved to {args.output}" if path else "Not saved: pass -o DIR to keep the engine.")
     return converted.report
 

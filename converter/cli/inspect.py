@@ -56,7 +56,7 @@ def _facts(program: Program) -> dict[str, Json]:
         "independent_axes": method.independent,
         "precision": report.get("precision") if isinstance(report, dict) else None,
         "engines": len(engines),
-        "pytorch_pieces": sum(len(m.steps) for m in program.methods.values()) - len(engines),
+        "pytorch_pieces": program.pieces,
         "layers": sum(engine.layers for engine in engines),
         "plan_bytes": sum(len(engine.plan) for engine in engines),
         "weight_bytes": sum(engine.weight_bytes for engine in engines),

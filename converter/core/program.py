@@ -276,6 +276,11 @@ class Program:
         return tuple(engine for method in self.methods.values() for engine in method.engines)
 
     @property
+    def pieces(self) -> int:
+        """How many steps run in PyTorch."""
+        return sum(len(method.steps) for method in self.methods.values()) - len(self.engines)
+
+    @property
     def numbered_engines(self) -> tuple[Engine, ...]:
         """As users and reports count them: an encoder's come before the decoder's."""
         return self.engines[len(self.main.engines) :] + self.main.engines

@@ -7,9 +7,20 @@ from collections.abc import Collection
 import numpy as np
 import safetensors
 
-from ...core.program import Method
-from .cuda_numpy import NumpyEngine, Values
+from ...core.ports import Role
+from ...core.program import Method, Program
+from ..offload.tiles import shape_at
+from .cuda_numpy import NumpyEngine, Values, numpy_dtype
 from .offload import NumpySweeps
+
+
+def initial_arrays(program: Program) -> dict[str, np.ndarray]:
+    """The main method's state before its first call, as far as the program holds it."""
+    return {
+        port.name: np.frombuffer(data, numpy_dtype(port)).reshape(shape_at(port.shape, {}))
+        for port in program.main.with_role(Role.STATE)
+        if (data := program.constants.initial.get(port.name)) is not None
+    }
 
 
 class NumpyDevice:

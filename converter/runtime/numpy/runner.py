@@ -10,17 +10,16 @@ import numpy as np
 
 from ...core.aliases import Raw
 from ...core.errors import DeviceError, InputError
-from ...core.ports import Binding, Role
+from ...core.ports import Binding
 from ...core.program import Program
 from ..common.executor import execute
 from ..common.input_checks import bind_axes, check_names
 from ..common.state import State
 from ..engine.pool import MAX_CONTEXTS, check_limit
-from ..offload.tiles import shape_at
 from ..serialization import store
 from ..serialization.atomic_io import PathLike
 from .cuda_numpy import Values, numpy_dtype
-from .device import NumpyDevice
+from .device import NumpyDevice, initial_arrays
 
 
 def load(
@@ -47,8 +46,8 @@ def require_engines_only(program: Program, folder: PathLike) -> None:
             f"The model in {folder} has a plugin that calls PyTorch, so it cannot run without torch. Open it "
             "with converter.load, or give kernel_plugin a Triton kernel and convert it again."
         )
-    steps = len(program.main.steps)
-    if pieces := steps - len(program.engines):
+    if pieces := program.pieces:
+        steps = len(program.main.steps)
         raise InputError(
             f"{pieces} of the {steps} steps of the model in {folder} run in PyTorch, as it was "
             "converted with fallback=True, so it cannot run without torch. Open it with converter.load, or "
@@ -61,17 +60,13 @@ class Runner:
 
     def __init__(self, program: Program, device: int, cuda_graphs: bool, max_contexts: int) -> None:
         self.method = method = program.main
-        initial = program.constants.initial
         #: Each has a `name`, a `dtype` and a `shape`, in which a string is a size that varies.
         self.inputs: tuple[Binding, ...] = tuple(port.binding for port in method.arguments)
         self.outputs: tuple[Binding, ...] = tuple(port.binding for port in method.results)
         self._dtypes = {binding.name: numpy_dtype(binding) for binding in self.inputs}
         self._output_dtypes = {binding.name: numpy_dtype(binding) for binding in self.outputs}
         self._state = State[Values]()
-        self._initial: Values = {
-            port.name: np.frombuffer(initial[port.name], numpy_dtype(port)).reshape(shape_at(port.shape, {}))
-            for port in method.with_role(Role.STATE)
-        }
+        self._initial: Values = dict(initial_arrays(program))
         #: Shared with its forks.
         self._closed = threading.Event()
         weights, state = next(iter(program.constants.weights.values()), b""), method.next_state.values()

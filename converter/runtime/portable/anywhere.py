@@ -11,14 +11,13 @@ import numpy as np
 
 from ...core import gpu
 from ...core.errors import DeviceError
-from ...core.ports import SEED, Role
+from ...core.ports import SEED
 from ...core.program import Method, Program
 from ...core.text import plural
 from ..common.executor import execute
 from ..common.input_checks import bind_axes
 from ..numpy.cuda_numpy import numpy_dtype
-from ..numpy.device import NumpyDevice
-from ..offload.tiles import shape_at
+from ..numpy.device import NumpyDevice, initial_arrays
 from ..serialization import store
 from ..serialization.atomic_io import PathLike
 
@@ -49,9 +48,10 @@ def must_simulate(program: Program, folder: PathLike) -> bool:
 
 
 def require_torch_for_pieces(program: Program) -> None:
-    if (pieces := _pieces(program)) and not _has_torch():
+    if program.pieces and not _has_torch():
         raise DeviceError(
-            f"This model was converted with fallback=, so PyTorch runs {plural(pieces, 'step')} of it. "
+            f"This model was converted with fallback=, so PyTorch runs {plural(program.pieces, 'step')} of "
+            f"it. "
             "It needs torch here too, both to be checked and to run."
         )
 
@@ -61,13 +61,9 @@ def running(program: Program, simulated: bool) -> Iterator[Callable[[Arrays], Ar
     """Its main method. bfloat16 is given and taken as float32. State that is not given is the initial one."""
     require_torch_for_pieces(program)
     method, weights = program.main, next(iter(program.constants.weights.values()), b"")
-    state = {
-        port.name: np.frombuffer(data, numpy_dtype(port)).reshape(shape_at(port.shape, {}))
-        for port in method.with_role(Role.STATE)
-        if (data := program.constants.initial.get(port.name)) is not None
-    }
+    state = _widened(initial_arrays(program))
     with contextlib.ExitStack() as stack:
-        if simulated or _pieces(program):
+        if simulated or program.pieces:
             from ..torch.on_arrays import on_arrays
 
             run = stack.enter_context(on_arrays(program, simulated))
@@ -76,7 +72,7 @@ def running(program: Program, simulated: bool) -> Iterator[Callable[[Arrays], Ar
                 contextlib.closing(_Seeded(method, weights, gpu.this_threads_device()))
             )
             run = functools.partial(device.run, method)
-        yield lambda inputs: _widened(run(_widened(state) | inputs))
+        yield lambda inputs: _widened(run(state | inputs))
 
 
 def _widened(arrays: Arrays) -> Arrays:
@@ -94,10 +90,6 @@ class _Seeded(NumpyDevice):
 
     def seed(self) -> np.ndarray:
         return self._seed
-
-
-def _pieces(program: Program) -> int:
-    return sum(len(method.steps) for method in program.methods.values()) - len(program.engines)
 
 
 def _has_torch() -> bool:

@@ -62,8 +62,7 @@ def build(
     if not program.metadata.portable:
         raise InputError(
             f"{folder} is not portable: it holds engines for one TensorRT, and nothing to build from. "
-            f"Convert "
-            "the model again with portable=True (--portable)."
+            "Convert the model again with portable=True (--portable)."
         )
     if not targets and gpu.current() is None:
         raise DeviceError(f"{gpu.why_none()}\nTo build with no GPU, name one with --target, such as sm86.")
@@ -79,9 +78,8 @@ def build(
     if engine_file.is_named(path):
         engine_file.write(program, path)
     else:
-        store.save(
-            program, path := path.parent if path.is_file() else path, simulation=store.networks_of(program)
-        )
+        path = path.parent if path.is_file() else path
+        store.save_converted(program, path)
     return Rebuilt(path, Report.from_dict(program.metadata.report), checked, note)
 
 

@@ -66,6 +66,13 @@ def load(folder: PathLike) -> Program:
         return saved.program()
 
 
+def save_converted(program: Program, folder: PathLike, simulation: bool = False) -> None:
+    """With its networks if they are asked for, and always if it is portable."""
+    save(
+        program, folder, simulation=networks_of(program) if simulation or program.metadata.portable else None
+    )
+
+
 def networks_of(program: Program) -> list[bytes]:
     """What `save` takes as `simulation`."""
     if any(engine.network is None for engine in program.engines):

@@ -74,8 +74,8 @@ class LanguageModel(TRTModule):
         from .generation.shell_model import make_host
 
         kind = structure.build(self._loaded.program.metadata.generation["class"], {})
-        # The token that `generate` appends to the last call is part of the sequence too.
         longest = self._loaded.program.metadata.generation["layout"]["max_tokens"]
+        # The token that `generate` appends to the last call is part of the sequence too.
         return make_host(kind, self.config, lambda: self.decoding(1), lambda: self.device, longest)
 
     def decoding(self, reserved: int = 0) -> Decoding:

@@ -129,9 +129,7 @@ class TRTModule(nn.Module):
 
         A portable model always has its network written, and some of the inputs that it was verified on.
         """
-        program = self._loaded.program
-        with_networks = simulation or program.metadata.portable
-        store.save(program, folder, simulation=store.networks_of(program) if with_networks else None)
+        store.save_converted(self._loaded.program, folder, simulation)
 
     def configure(self, *, cuda_graphs: bool | None = None, max_contexts: int | None = None) -> TRTModule:
         """Change options that `load` takes (docs/runtime.md), keep the others, and return this module."""
