@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 
 import pytest
 
@@ -66,6 +67,13 @@ def _invariants_after_each_pass():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(order, "PASSES", tuple(map(checked, order.PASSES)))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test draws the same numbers whichever tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture

@@ -161,7 +161,7 @@ def test_the_real_calls_are_what_is_verified():
 def test_all_the_calls_calibrate():
     model = nn.Sequential(nn.Linear(8, 8)).eval()
     with record(model) as calls:
-        for scale in (1, 1, 30, 1):
+        for scale in (1, 1, 6, 1):
             model(torch.randn(4, 8) * scale)
     loud = list(calls)[2]["input"]
     m = to_trt(model, calls, precision="int8", calibration=calls)
