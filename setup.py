@@ -59,6 +59,7 @@ setup(
         "torch_dynamo_backends": ["to_trt = converter.api.compile:backend"],
         "trt_converter.rules": [
             "torchvision = trt_plugins.vision",
+            "transformers.integrations.moe = trt_plugins.experts",
             *(
                 f"transformers.models.{family}.modeling_{family} = trt_plugins.mamba"
                 for family in ("mamba", "falcon_mamba", "jamba", "zamba")

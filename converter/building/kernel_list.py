@@ -227,6 +227,23 @@ class _Layers:
     def kind(self, index: int) -> str:
         return self._trt.ILayer.type.__get__(self._network.get_layer(index)).name
 
+    def shares(self, layers: Sequence[int]) -> dict[int, float]:
+        """What part these layers touch of each tensor that they pick from or update, by its element count.
+
+        A quantized table is picked from through its dequantize layer, so its scales have the same share.
+        """
+        found: dict[int, float] = {}
+        for index in layers:
+            if (kind := self.kind(index)) in ("GATHER", "SLICE", "KV_CACHE_UPDATE"):
+                layer = self._network.get_layer(index)
+                part = layer.get_input(1) if kind == "KV_CACHE_UPDATE" else layer.get_output(0)
+                whole, touched = (math.prod(self._shape(t)) for t in (layer.get_input(0), part))
+                found[whole] = found.get(whole, 0) + touched / max(whole, 1)
+        for layer in (self._network.get_layer(i) for i in layers if self.kind(i) == "DEQUANTIZE"):
+            codes, scales = (math.prod(self._shape(layer.get_input(i))) for i in (0, 1))
+            found[scales] = found.get(codes, 1)
+        return {count: share for count, share in found.items() if share < 1}
+
     def flops(self, index: int) -> int:
         layer, kind, trt = self._network.get_layer(index), self.kind(index), self._trt
         if kind not in _MATRIX_LAYERS:
@@ -271,18 +288,22 @@ def kernels(
     by_work = sorted(steps, key=lambda step: step.kind != "kgen" or "_mha" in step.name)
     worker = {index: step.name for step in by_work for index in step.layers}
 
-    def size(tensor: _Tensor, candidates: Sequence[_Known]) -> int:
+    def size(tensor: _Tensor, candidates: Sequence[_Known], shares: Mapping[int, float]) -> int:
         if (whole := known.get(tensor.name)) and whole.dims != tensor.dims:  # a view of it, or of a part
             elements = math.prod(whole.shape)
             candidates = [*(c for c in candidates if math.prod(c.shape) <= elements), whole]
         resolved = whole if whole and whole.dims == tensor.dims else _resolve(tensor, candidates)
         if resolved.dynamic:
             known.setdefault(tensor.name, resolved)
-        return -(-math.prod(resolved.shape) * tensor.bits // 8)
+        count = math.prod(resolved.shape)
+        return math.ceil(count * shares.get(count, 1) * tensor.bits / 8)
 
     for position, step in enumerate(steps):
         candidates = layers.candidates(step.layers) + [known[t.name] for t in step.inputs if t.name in known]
-        read, written = (sum(size(t, candidates) for t in side) for side in (step.inputs, step.outputs))
+        shares = layers.shares(step.layers)
+        in_place = any(layers.kind(index) == "KV_CACHE_UPDATE" for index in step.layers)
+        read = sum(size(tensor, candidates, shares) for tensor in step.inputs)
+        written = sum(size(tensor, candidates, shares if in_place else {}) for tensor in step.outputs)
         if not step.launches:
             continue
         flops = {index: layers.flops(index) if worker[index] == step.name else 0 for index in step.layers}

@@ -20,7 +20,8 @@ class Kernel:
     #: The modules whose work it does, and the user's lines in them. The main one comes first.
     modules: tuple[str, ...]
     lines: tuple[str, ...]
-    #: The whole size of each tensor and weight that it takes, and of each that it gives.
+    #: The size of each tensor and weight that it takes, and of each that it gives. Of one that it only picks
+    #: from or updates, such as an embedding or a cache, only that part counts.
     read_bytes: int
     written_bytes: int
     #: What it gives, such as "float16 (1, 64, 56, 56)". TensorRT's -1 stands for a dynamic size.

@@ -204,6 +204,7 @@ ROWS: list[tuple[str, Traits]] = [
     # Products and layers
     ("convolution", Traits(_A.CONVOLUTION, _F.LEARNED, _C.MATRIX, factors=(0, 1))),
     ("linear", Traits(_A.ALONG_LAST, _F.LEARNED, _C.MATRIX, factors=(0, 1))),
+    ("trt_converter.experts", Traits(family=_F.LEARNED, cost=_C.MATRIX, factors=(0, 1))),
     ("matmul mm bmm", Traits(_A.MATMUL, cost=_C.MATRIX, factors=(0, 1))),
     ("addmm", Traits(family=_F.LEARNED, cost=_C.MATRIX, factors=(1, 2))),
     ("baddbmm", Traits(cost=_C.MATRIX, factors=(1, 2))),

@@ -1,18 +1,16 @@
 """Products in which each row has a weight matrix of its own, out of a few, as in a mixture of experts.
 
-TensorRT-RTX builds no grouped product, and a gather would copy a matrix for every row. So each expert becomes
-a linear layer over all the rows, and each row keeps the answer of its own expert.
+However the model writes such a product, it becomes the operator `experts`. As it was written, a gather would
+copy a matrix for every row.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import fx
 
 from ..capture import Capture
@@ -20,15 +18,14 @@ from ..core.options import Options
 from ..ir import meta
 from ..ir.graph import (
     arguments,
-    at_most,
     called,
     copy_module,
     fake_mode,
     finish,
     is_constant,
-    statically_known,
     val,
 )
+from ..ir.ops.experts import EXPERTS
 from ..ir.traits import flops, total_flops
 from ..ir.transforms.subgraph import splice, trace_function
 from .named import is_named
@@ -38,13 +35,13 @@ aten = torch.ops.aten
 _GROUPED = ("_grouped_mm", "transformers.grouped_mm_fallback")
 #: A larger table, such as one with a matrix for each relation of a knowledge graph, is gathered from.
 _MOST = 1024
-#: A function of the rows, the weights and the choices; those three; and how many rows' products are needed.
-_Rewrite = tuple[Callable[..., torch.Tensor], list[fx.Node], float]
+#: A function of the rows, the weights and the choices, and those three.
+_Rewrite = tuple[Callable[..., torch.Tensor], list[fx.Node]]
 
 
-def experts_as_layers(captured: Capture, options: Options) -> Capture:
+def recognise_experts(captured: Capture, options: Options) -> Capture:
     def rewrite_of(node: fx.Node) -> _Rewrite | None:
-        found = _grouped(node) or _gathered(node, bool(options.weight_only))
+        found = _grouped(node) or _gathered(node)
         return found if found and not is_named(node, captured.model, options.fallback or ()) else None
 
     if not any(map(rewrite_of, captured.graph.graph.nodes)):
@@ -53,20 +50,17 @@ def experts_as_layers(captured: Capture, options: Options) -> Capture:
     graph = module.graph
     for node in list(graph.nodes):
         if rewrite := rewrite_of(node):
-            function, operands, needed = rewrite
+            function, operands = rewrite
             part = trace_function(function, val(operands), fake_mode(graph))
             for call in part.nodes:
                 meta.inherit(call, node, val(call))
-                if call.target is aten.linear.default:
-                    rows = at_most(math.prod(val(call).shape[:-1])) * val(operands[1]).shape[0]
-                    meta.SPARE.set(call, 1 - needed / rows if 0 < rows < math.inf else 0.0)
             with graph.inserting_before(node):
                 node.replace_all_uses_with(splice(graph, part, operands))
     return dataclasses.replace(captured, graph=finish(module))
 
 
 def extra_flops(graph: fx.Graph) -> float:
-    """The arithmetic whose results are thrown away, as a fraction of the model's own."""
+    """What experts that are modules compute for rows that did not choose them, over the model's own work."""
     spare = sum(flops(node) * meta.SPARE.of(node) for node in graph.nodes if meta.SPARE.on(node))
     return spare and spare / max(total_flops(graph) - spare, 1)
 
@@ -82,13 +76,13 @@ def _grouped(node: fx.Node) -> _Rewrite | None:
         return None
 
     def products(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        choices = (torch.arange(x.shape[0])[:, None] >= ends).sum(1)
-        return _chosen("ti", "t", "io", "to", x, weights, choices)
+        choices = (torch.arange(x.shape[0])[:, None] >= ends[:-1]).sum(1)
+        return EXPERTS(x, weights.mT.flatten(0, 1), choices, len(weights))
 
-    return products, [x, weights, ends], at_most(val(x).shape[0])
+    return products, [x, weights, ends]
 
 
-def _gathered(node: fx.Node, quantizing: bool) -> _Rewrite | None:
+def _gathered(node: fx.Node) -> _Rewrite | None:
     """A product with `weights[choices]`."""
     if (product := _as_einsum(node)) is None:
         return None
@@ -104,11 +98,7 @@ def _gathered(node: fx.Node, quantizing: bool) -> _Rewrite | None:
         )
         if not plain or val(x).shape[own.index(inner)] != val(picked).shape[labels.index(inner)]:
             continue
-        # For fewer rows than experts, the copies are smaller than the weights, and save most of the work.
-        if at_most(val(choices).numel()) < val(weights).shape[0] and not quantizing:
-            continue
-        needed = at_most(val(node).numel()) / val(picked).shape[labels.index(outer)]
-        return functools.partial(_chosen, own, batch, matrix, result), [x, weights, choices], needed
+        return functools.partial(_chosen, own, batch, matrix, result), [x, weights, choices]
     return None
 
 
@@ -130,19 +120,11 @@ def _chosen(
         return y[tuple(slice(None) if label in labels else None for label in wanted)]
 
     outer, inner = sorted(matrix, key=lambda label: label not in result)
-    rows, weights = own.replace(inner, ""), weights if matrix[0] == outer else weights.mT
-    x, choices = arranged(x, own, rows + inner), arranged(choices % len(weights), batch, result)
-    y, given = x.new_zeros(()), x
-    for expert in range(len(weights)):
-        y = torch.where(
-            choices == expert, arranged(F.linear(given, weights[expert]), rows + outer, result), y
-        )
-        # The builder would join the products of one input, and hold all their results at once. This
-        # condition always holds, but makes each product wait for the result before it.
-        last = arranged(y, result, rows + inner)
-        last = last[tuple(slice(1 if statically_known(size == 1) else None) for size in x.shape)]
-        given = torch.where((last <= 0) | (last > 0) | last.isnan(), x, 0)
-    return y
+    rows, weights = result.replace(outer, ""), weights if matrix[0] == outer else weights.mT
+    x, choices = arranged(x, own, rows + inner), arranged(choices % len(weights), batch, rows)
+    x, choices = torch.broadcast_tensors(x, choices[..., None])
+    y = EXPERTS(x.reshape(-1, x.shape[-1]), weights.flatten(0, 1), choices[..., 0].flatten(), len(weights))
+    return arranged(y.reshape(*x.shape[:-1], weights.shape[1]), rows + outer, result)
 
 
 def _as_einsum(node: fx.Node) -> tuple[list[tuple[fx.Node, str]], str] | None:

@@ -9,7 +9,7 @@ from ..core.options import Options
 from .attention import arrange_projections, share_grouped_heads, unfold_masks
 from .checks import check_half_range, check_operands, join_assumptions, join_checks
 from .complex import complex_as_real
-from .experts import experts_as_layers
+from .experts import recognise_experts
 from .float64 import narrow_float64
 from .fold import fold_constants
 from .gelu import recognise_gelu
@@ -26,7 +26,7 @@ PASSES: tuple[Pass, ...] = (
     check_operands,  # on the model's own indices, before any pass adds some or pads them
     complex_as_real,  # so that the others need know only real tensors
     pad_ragged,  # lengths that depend on data become fixed ones, with counts
-    experts_as_layers,  # before folding, which gives each expert a weight of its own
+    recognise_experts,  # before folding, which lays out their weights
     fold_constants,  # what does not depend on the inputs is computed now
     narrow_float64,  # after folding, which computes constants in float64
     join_checks,  # after folding, which settles those on constants

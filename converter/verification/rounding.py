@@ -136,6 +136,8 @@ class Rounding(private.TorchDispatchMode):
         a, b = (args[index].float() for index in factors)
         if name == "convolution":
             squares, terms = op(a.square(), b.square(), None, *args[3:]), b.numel() // result.shape[1]
+        elif name == "experts":
+            squares, terms = op(a.square(), b.square(), *args[2:]), a.shape[-1]
         else:
             squares, terms = a.square() @ b.square(), a.shape[-1]
         return self._strayed(result, result.float().square() / 3 + squares / 6, terms)

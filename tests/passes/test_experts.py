@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from converter import Input, to_trt
 from tests.backend.lowering.ops.networks import randn
@@ -34,7 +35,7 @@ def mixtral(form, width=64, experts=4):
 def test_a_small_mixtral(form, precision):
     ids = Input(min=(1, 1), max=(2, 12), example=torch.randint(50, (2, 7)))
     report = to_trt(mixtral(form), {"input_ids": ids}, precision=precision).report
-    assert 2 < report.extra_flops < 3 and "extra FLOPs" in str(report)
+    assert len([kernel for kernel in report.kernels if not kernel.looped]) < 80
 
 
 @pytest.mark.parametrize("form", ["grouped_mm", pytest.param("batched_mm", marks=pytest.mark.slow)])
@@ -63,9 +64,47 @@ FORMS = {
 def test_other_ways_to_write_it(form):
     model = Net(lambda m, x, ids: FORMS[form](m.weights, x, ids), weights=nn.Parameter(randn(4, 5, 6)))
     m = converts(model, randn(7, 6), torch.arange(14).reshape(7, 2) * 3 % 8 - 4)
-    assert sum(layer.kind == "MATRIX_MULTIPLY" for layer in m.engines[0].network.layers) == 4
+    assert all(
+        "experts" in layer.name for layer in m.engines[0].network.layers if layer.kind == "MATRIX_MULTIPLY"
+    )
 
 
-def test_a_few_tokens_read_only_their_own_experts():
-    model = Net(lambda m, x, ids: m.weights[ids] @ x, weights=nn.Parameter(randn(8, 5, 6)))
-    assert converts(model, randn(2, 6, 1), torch.tensor([7, 2])).report.extra_flops == 0
+def any_rows(most, **options):
+    model = Net(
+        lambda m, x, ids: (m.weights[ids] @ x[..., None])[..., 0], weights=nn.Parameter(randn(8, 128, 64))
+    )
+    ends = {"min": (1,), "max": (most,), "axes": {0: "rows"}}
+    shapes = [
+        Input(min=(1, 64), opt=(2, 64), max=(most, 64), axes={0: "rows"}),
+        Input(**ends, example=torch.tensor([7, 2])),
+    ]
+    return model, to_trt(model, shapes, **options)
+
+
+def test_a_few_rows_read_only_their_experts_and_many_compute_little_more_than_their_own():
+    model, m = any_rows(1024)
+    outside_loops = sum(kernel.read_bytes for kernel in m.report.kernels if not kernel.looped)
+    assert outside_loops < 1.2 * model.weights[:2].nbytes
+    for ids in torch.tensor([3]), torch.arange(16) % 8, torch.full((17,), 7), torch.randint(8, (1024,)):
+        with FlopCounterMode(display=False) as counter:
+            got = m.simulate(x := randn(len(ids), 64), ids)
+        torch.testing.assert_close(got, model(x, ids), atol=1e-4, rtol=0)
+    assert 1 <= counter.get_total_flops() / (2 * 1024 * 128 * 64) <= 1.25
+
+
+@pytest.mark.parametrize(("format", "target"), [("int4", "sm86"), ("fp8", "sm89"), ("fp4", "sm120")])
+def test_only_the_chosen_experts_are_dequantized(format, target):
+    model, m = any_rows(40, precision="fp16", weight_only=format, target=target)
+    assert max(kernel.written_bytes for kernel in m.report.kernels) < model.weights.nbytes / 2
+    assert m.report.verification.distance < 0.2
+
+
+def test_a_grouped_product():
+    def grouped(m, x, counts):
+        return torch._grouped_mm(x, m.weights, counts.cumsum(0, dtype=torch.int32))
+
+    converts(
+        Net(grouped, weights=nn.Parameter(randn(3, 8, 16).bfloat16())),
+        randn(9, 8).bfloat16(),
+        torch.tensor([4, 0, 5]),
+    )

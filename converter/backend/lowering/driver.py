@@ -32,6 +32,7 @@ from .network import NetworkBuilder
 from .patterns.channel_norms import channel_norms
 from .patterns.conditionals import Conditionals, skippable
 from .patterns.pixel_means import pixel_means
+from .patterns.quantized_experts import quantized_experts
 from .patterns.quantized_products import quantized_products
 from .patterns.rotary import rotations
 from .tensor import Tensor, Value, WrongResult, held
@@ -84,6 +85,7 @@ def lower(
             **written_out(graph),
             **channel_norms(graph),
             **pixel_means(graph),
+            **quantized_experts(graph),
         }
         patterns |= rotations(graph) if net.backend.has_layer("rotary_embedding") else {}
         patterns |= quantized_products(graph) if net.backend.capabilities.has("products_of_codes") else {}

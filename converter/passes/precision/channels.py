@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from ...ir.graph import called, val
+from ...ir.ops.experts import EXPERTS
 from ...ir.ops.own_draws import OwnDraws
 from ...ir.traits import factors
 from ..evaluate import Run
@@ -25,7 +26,8 @@ class Channels:
 
 def outputs_first(layer: fx.Node) -> bool:
     """Whether the first axis of its weight is that of its outputs."""
-    return called(layer) == "linear" or (called(layer) == "convolution" and not layer.args[6])
+    is_linear = called(layer) == "linear" or layer.target is EXPERTS
+    return is_linear or (called(layer) == "convolution" and not layer.args[6])
 
 
 def channel_axis(layer: fx.Node) -> int:

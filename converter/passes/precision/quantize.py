@@ -24,6 +24,7 @@ from ...ir.graph import (
     statically_known,
     val,
 )
+from ...ir.ops.experts import EXPERTS
 from ...ir.traits import factors, is_pointwise, moves, traits
 from .channels import outputs_first
 from .histogram import Histogram
@@ -53,7 +54,7 @@ def place(graph: fx.Graph, format: str, weight_only: bool, spared: Callable[[fx.
     placement.without_kernel = [node for node in layers if not _has_kernel(node, format)]
     layers = [node for node in layers if node not in placement.without_kernel]
     placement.weights = [node for node in layers if is_constant(factors(node)[1])]
-    readers = [(factors(node)[0], node) for node in layers]
+    readers = [(factors(node)[0], node) for node in layers if node.target is not EXPERTS]
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
         if (skip := _residual(node, {*layers}, {*weighted})) and not any(map(spared, with_activation(node))):
             readers.append((skip, node))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import fx
@@ -38,10 +39,18 @@ def cond(
         predicate = bool(predicate.value)
     if isinstance(predicate, (bool, int)):
         return _run(if_true if predicate else if_false, operands)
+    branches = (functools.partial(_run, module) for module in (if_true, if_false))
+    return either(predicate, *branches, operands=operands)
+
+
+def either(
+    predicate: Value, *branches: Callable[[Sequence[Value]], list[Tensor]], operands: Sequence[Value]
+) -> list[Tensor]:
+    """What the first branch makes of the operands if the predicate holds, and else what the second does."""
     net, flag = current(), _flag(predicate)
     nested = _IN_BRANCH.get() and net.backend.capabilities.suffers("nested_conditionals")
     if nested and not all(net.sizes.fixed(x.shape) for x in operands if isinstance(x, Tensor)):  # both run
-        return [where(flag, a, b) for a, b in _pairs(_run(if_true, operands), _run(if_false, operands))]
+        return [where(flag, a, b) for a, b in _pairs(*(branch(operands) for branch in branches))]
     conditional = net.layer("if_conditional")
     conditional.set_condition(flag.trt)
 
@@ -53,10 +62,10 @@ def cond(
     token = _IN_BRANCH.set(True)
     try:
         # Each branch gets its own inputs, so that the two never share a layer, such as a cast.
-        branches = [_run(module, [entered(x) for x in operands]) for module in (if_true, if_false)]
+        results = [branch([entered(x) for x in operands]) for branch in branches]
     finally:
         _IN_BRANCH.reset(token)
-    return [net.output(conditional.add_output(a.trt, b.trt), a.shape) for a, b in _pairs(*branches)]
+    return [net.output(conditional.add_output(a.trt, b.trt), a.shape) for a, b in _pairs(*results)]
 
 
 def _pairs(if_true: Sequence[Tensor], if_false: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -13,6 +13,7 @@ from ..tensor import Scalar, Tensor
 
 aten = torch.ops.aten
 
+FP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _STORAGE = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
@@ -62,16 +63,20 @@ def dequantize(codes: Tensor, scale: Tensor, axis: int, format: str, dtype: torc
     return net.output(net.layer("dequantize", stored, step, result, axis=axis), codes.shape).to(dtype)
 
 
+def nibbles_of(values: torch.Tensor, format: str) -> torch.Tensor:
+    """The four bits of each code. For fp4 they are a sign, and the place of its size in `FP4_SIZES`."""
+    if format != "fp4":
+        return values.view(torch.uint8) & 15
+    numbers = values.float()
+    places = torch.bucketize(numbers.abs(), torch.tensor(FP4_SIZES), out_int32=True)
+    return places.to(torch.uint8) + 8 * (numbers < 0).byte()
+
+
 def _packed(codes: Tensor, values: torch.Tensor, format: str) -> object:
     """A 4-bit constant: two codes to a byte, the first in the low bits."""
-    net, nibbles = codes.net, values.flatten().view(torch.uint8) & 15
-    if format == "fp4":  # a sign bit, and the place of its size among these
-        sizes, numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), values.flatten().float()
-        nibbles = (
-            torch.bucketize(numbers.abs(), sizes, out_int32=True).to(torch.uint8) + 8 * (numbers < 0).byte()
-        )
-        if not net.backend.capabilities.has("fp4"):
-            raise Unsupported(f"{net.backend.lowers_for} has no fp4")
+    net, nibbles = codes.net, nibbles_of(values.flatten(), format)
+    if format == "fp4" and not net.backend.capabilities.has("fp4"):
+        raise Unsupported(f"{net.backend.lowers_for} has no fp4")
     packed = nibbles[0::2] | nibbles[1::2] << 4
     net.builder.memory.append(packed)
     weights = net.trt.Weights(getattr(net.trt.DataType, format.upper()), packed.data_ptr(), len(nibbles))

@@ -19,6 +19,7 @@ from torch import fx
 
 from ....ir.graph import HALF_DTYPES, arguments, attribute, called, compute_dtype, is_constant, val
 from ....ir.ops.asymmetric_conv import padded_convolution
+from ....ir.ops.experts import EXPERTS
 from ....passes.precision.channels import outputs_first
 from ....passes.precision.ops import DEQUANTIZE, FAKE_QUANTIZE
 from ..dispatch import call
@@ -58,6 +59,7 @@ class QuantizedProduct:
 
 def quantized_products(graph: fx.Graph) -> dict[fx.Node, QuantizedProduct]:
     layers = (node for node in graph.nodes if outputs_first(node) or node.target is padded_convolution)
+    layers = (node for node in layers if node.target is not EXPERTS)
     found = (QuantizedProduct(node, quantizer) for node in layers if (quantizer := _quantizer(node.args[0])))
     return {product.layer: product for product in found if _is_scaled_by_channel(product)}
 
