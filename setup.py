@@ -33,6 +33,7 @@ setup(
         "pycuda": ["pycuda>=2024.1"],
         "vision": ["torchvision"],
         "test": [
+            "compressed-tensors",
             "diffusers",
             "expecttest",
             "hypothesis",
@@ -59,6 +60,7 @@ setup(
         "torch_dynamo_backends": ["to_trt = converter.api.compile:backend"],
         "trt_converter.rules": [
             "torchvision = trt_plugins.vision",
+            "transformers.models.jetmoe.modeling_jetmoe = trt_plugins.jetmoe",
             "transformers.integrations.moe = trt_plugins.experts",
             *(
                 f"transformers.models.{family}.modeling_{family} = trt_plugins.mamba"

@@ -7,6 +7,7 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import cuda, nn
@@ -15,7 +16,7 @@ from ..capture import private_copy, read_inputs, restoring, running
 from ..core.aliases import Json, Raw
 from ..core.errors import InputError
 from ..core.report import Report
-from ..core.spec import is_size
+from ..core.spec import Generation, is_size
 from ..core.text import memory, table
 from ..runtime.torch import cuda_torch
 from ..verification.reference import float32_math
@@ -23,13 +24,14 @@ from .functions import to_trt
 
 #: PyTorch has no eager int8 or fp8 for whole models on a GPU, so those engines race its fp16.
 _TORCH_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.float16, "fp8": torch.float16}
+_NEW_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class Timing:
     median_ms: float
     p99_ms: float
-    #: Rows of the first input per second, over all timed calls.
+    #: Rows of the first input, or generated tokens, per second, over all timed calls.
     throughput: float
     #: GPU memory for weights, activations and outputs.
     peak_bytes: int
@@ -96,19 +98,17 @@ def benchmark(
         raise InputError(
             f"A benchmark needs a torch.nn.Module to compare with, not a {type(model).__name__}."
         )
-    converted, inputs = to_trt(model, input_shape, **options), read_inputs(model, input_shape)
+    converted = to_trt(model, input_shape, **options)
     report = converted.report
     dtype = _TORCH_DTYPES.get(report.precision)
     weights = _weight_bytes(model, dtype)
     if reason := next(filter(None, map(cuda_torch.why_unusable, converted.engines)), None):
         return Benchmark(report, weights, note=f"Latency and throughput need a GPU. {reason}")
 
-    examples, ends = inputs.examples(inputs.sizes("opt")), converted._loaded.method.arguments
-    tensors = {b.name: cuda_torch.to_device(examples[b.name].to(getattr(torch, b.dtype))) for b in ends}
-    rows = next((len(tensor) for tensor in tensors.values() if tensor.ndim), 1)
+    job = (_generating if isinstance(input_shape, Generation) else _calling)(model, input_shape, converted)
     # TensorRT allocates weights and activations itself, where PyTorch's counters do not see them.
     held = report.weight_bytes + report.activation_bytes
-    engine = measure(lambda: inputs.calling.call(converted, tensors), rows, held, warmup, runs)
+    engine = measure(lambda: job.run(converted, job.tensors), job.rows, held, warmup, runs)
     converted.close()
     result = Benchmark(report, weights, engine, gpu=cuda.get_device_name())
     if report.precision in ("int8", "fp8"):
@@ -116,12 +116,12 @@ def benchmark(
 
     def time_pytorch(dtype: torch.dtype | None) -> Timing:
         """In `dtype`, or in the model's own."""
-        copy = private_copy(model, device=cuda_torch.device_of(tensors), floats=lambda own: dtype or own)
-        own = {name: t.to(examples[name].dtype) for name, t in tensors.items()}
+        copy = private_copy(model, device=cuda_torch.device_of(job.tensors), floats=lambda own: dtype or own)
+        own = {name: t.to(job.dtypes[name]) for name, t in job.tensors.items()}
         cast = {name: t.to(dtype) if dtype and t.is_floating_point() else t for name, t in own.items()}
         held = _weight_bytes(model, dtype)
         with running(copy) as (eager, _), restoring(eager):
-            return measure(lambda: inputs.calling.call(eager, cast), rows, held, warmup, runs)
+            return measure(lambda: job.run(eager, cast), job.rows, held, warmup, runs)
 
     try:
         with float32_math("tf32" if report.precision == "tf32" else "ieee"):
@@ -131,6 +131,39 @@ def benchmark(
         why, how = str(error).partition("\n")[0][:200], " at its defaults" * bool(result.pytorch)
         note = f"{result.note} PyTorch could not run the model{how} on this GPU: {why}"
         return dataclasses.replace(result, note=note.strip())
+
+
+class _Job(NamedTuple):
+    """What is timed: a function of either model and these tensors, which PyTorch's takes in `dtypes`."""
+
+    run: Callable[[Raw, dict[str, torch.Tensor]], object]
+    tensors: dict[str, torch.Tensor]
+    dtypes: dict[str, torch.dtype]
+    rows: int
+
+
+def _calling(model: nn.Module, input_shape: Raw, converted: Raw) -> _Job:
+    inputs = read_inputs(model, input_shape)
+    examples, ends = inputs.examples(inputs.sizes("opt")), converted._loaded.method.arguments
+    tensors = {b.name: cuda_torch.to_device(examples[b.name].to(getattr(torch, b.dtype))) for b in ends}
+    rows = next((len(tensor) for tensor in tensors.values() if tensor.ndim), 1)
+    return _Job(inputs.calling.call, tensors, {name: t.dtype for name, t in examples.items()}, rows)
+
+
+def _generating(model: Raw, sizes: Generation, converted: Raw) -> _Job:
+    """A full batch generates `_NEW_TOKENS` after a short prompt. Those tokens count as its rows."""
+    from .generation import probing
+
+    new, prompt = min(_NEW_TOKENS, sizes.max_tokens // 2), min(probing.CHECKED_TOKENS, sizes.max_tokens // 2)
+    given = probing.random_tokens(model, sizes.max_batch, prompt)
+    if model.config.is_encoder_decoder:
+        given = probing.source_example(model, probing.source_input(model, sizes), sizes.max_batch)
+
+    def run(each: Raw, tensors: dict[str, torch.Tensor]) -> object:
+        return each.generate(**tensors, min_new_tokens=new, max_new_tokens=new, do_sample=False, num_beams=1)
+
+    name = model.main_input_name
+    return _Job(run, {name: cuda_torch.to_device(given)}, {name: given.dtype}, sizes.max_batch * new)
 
 
 def _weight_bytes(model: nn.Module, dtype: torch.dtype | None) -> int:

@@ -127,11 +127,10 @@ def check(model: nn.Module | str | os.PathLike[str], input_shape: Raw = None, **
 def compare(model: nn.Module, input_shape: Raw = None, **options: Raw) -> Comparison:
     """Each module's error under these options of `to_trt`, and where it first grows. Nothing is built."""
     input_shape = _shapes(model, input_shape, options.pop("profiles", None))
-    if isinstance(input_shape, Generation) or _route(model) is not pipeline:
-        raise InputError(
-            "compare takes a PyTorch model and its input_shape, not a Generation or an ONNX file."
-        )
-    return pipeline.compare(as_module(model), input_shape, parse_options(options))
+    if _route(model) is not pipeline:
+        raise InputError("compare takes a PyTorch model and its input_shape, not an ONNX file.")
+    route = _generation() if isinstance(input_shape, Generation) else pipeline
+    return route.compare(as_module(model), input_shape, parse_options(options))
 
 
 @without_autocast()
@@ -139,7 +138,7 @@ def verify(m: TRTModule, model: nn.Module | str | os.PathLike[str], input_shape:
     """Check a converted model against `model` on these inputs. A mismatch raises `VerificationError`."""
     m, model = m.module if isinstance(m, TRTMethod) else m, as_module(model)
     if isinstance(m, LanguageModel):
-        raise InputError("A model for generation is checked as it is converted. Compare what both generate.")
+        return _generation().verify(m._loaded.program, model, input_shape, m.report)
     if not isinstance(m, TRTModule):
         raise InputError(f"verify takes the result of to_trt or load first, not a {type(m).__name__}.")
     if _route(model) is not pipeline:

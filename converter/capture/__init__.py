@@ -14,9 +14,8 @@ from .inputs.record import record
 from .inputs.spec import Inputs
 from .make_fx.cuda_on_cpu import on_cpu
 from .make_fx.source_location import user_line
-from .model.clone import private_copy
+from .model.clone import formats_in, private_copy
 from .model.fake_quant import observing
-from .model.from_torchao import formats_in
 from .model.identity import as_it_is, mark_altered, running
 from .model.method_adapter import Adapter, as_module
 from .model.torchscript import as_python

@@ -50,6 +50,8 @@ class Options:
     #: branch goes into a conditional.
     attention_layer: bool = True
     skips_arms: bool = True
+    #: No option: whether `gpu_budget` may be met by keeping tensors on the host.
+    may_offload: bool = True
     tf32: bool = False
     fp32_accumulation: bool = False
     truncate_double: bool = False

@@ -59,9 +59,13 @@ class Run:
     """Iterating computes each node and yields it. Its entry in `values` may then be replaced."""
 
     def __init__(
-        self, module: fx.GraphModule, inputs: Iterable[torch.Tensor], compute: Compute = in_fp32
+        self,
+        module: fx.GraphModule,
+        inputs: Iterable[torch.Tensor],
+        compute: Compute = in_fp32,
+        keeps_outputs: bool = True,
     ) -> None:
-        self._graph, self._compute = module.graph, compute
+        self._graph, self._compute, self._keeps_outputs = module.graph, compute, keeps_outputs
         self.values: dict[fx.Node, Argument] = dict(zip(self._graph.find_nodes(op="placeholder"), inputs))
         self._start: fx.Node | None = None
 
@@ -75,7 +79,8 @@ class Run:
         return widen(attribute(node) if node.op == "get_attr" else self.values[node])
 
     def __iter__(self) -> Iterator[fx.Node]:
-        last_user = {source: node for node in self._graph.nodes for source in node.all_input_nodes}
+        users = (node for node in self._graph.nodes if self._keeps_outputs or node.op != "output")
+        last_user = {source: node for node in users for source in node.all_input_nodes}
         for node in itertools.dropwhile(lambda node: self._start not in (None, node), self._graph.nodes):
             if node.op in ("get_attr", "output"):
                 continue

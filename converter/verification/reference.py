@@ -15,7 +15,8 @@ from typing import Protocol
 import torch
 from torch import nn
 
-from ..capture import Inputs, as_it_is, private_copy, run_eagerly
+from ..capture import Adapter, Inputs, as_it_is, private_copy, run_eagerly
+from ..core import spill
 from ..core.errors import InputError, VerificationError
 from ..core.program import Method
 from ..ir.calling import structure
@@ -65,8 +66,7 @@ class Eager:
         if halves:  # They are exact in fp32, where PyTorch gives the result that both aim for.
             wide = {name: t.to(widen(t.dtype)) for name, t in tensors.items()}
             with contextlib.suppress(InputError):  # the model casts to half precision itself
-                model = private_copy(self._model, device=device, floats=widen)
-                return self._outputs(model, wide, rounding, device)
+                return self._outputs(_widened(self._model, device), wide, rounding, device)
         return self._outputs(private_copy(self._model, device=device), tensors, rounding, device)
 
     def _outputs(
@@ -81,6 +81,35 @@ class Eager:
             raise VerificationError(f"The model returns something else than was converted: {error}") from None
         outputs |= {output: tensors[name] for name, output in self._method.writes.items()}
         return {name: torch.as_tensor(value).detach().cpu() for name, value in outputs.items()}
+
+
+def _widened(model: nn.Module, device: torch.device) -> nn.Module:
+    """A copy in fp32. A large model's weights are widened one at a time, so the copy takes no memory."""
+    if sum(weight.nbytes for weight in model.parameters()) < spill.LARGE_BYTES:
+        return private_copy(model, device=device, floats=widen)
+    made = private_copy(model)
+    for module in (*made.modules(), *([made.owner] if isinstance(made, Adapter) else [])):
+        private.set_own_parameters(module, _WidenedOnRead(private.own_parameters(module), device))
+        buffers = private.own_buffers(module)
+        buffers |= {name: t.to(device, widen(t.dtype)) for name, t in buffers.items() if t is not None}
+    return made
+
+
+class _WidenedOnRead(dict[str, torch.Tensor | None]):
+    """A module's table of parameters."""
+
+    def __init__(self, own: Mapping[str, torch.Tensor | None], device: torch.device) -> None:
+        super().__init__(own)
+        self._device = device
+
+    def __getitem__(self, name: str) -> torch.Tensor | None:
+        if (weight := super().__getitem__(name)) is None:
+            return None
+        with private.disable_current_modes():
+            return weight.detach().to(self._device, widen(weight.dtype))
+
+    def items(self) -> Iterator[tuple[str, torch.Tensor | None]]:  # type: ignore[override]
+        return ((name, self[name]) for name in self)
 
 
 class _IndicesOnCpuFirst(private.TorchDispatchMode):

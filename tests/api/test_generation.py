@@ -111,6 +111,12 @@ def test_streamers_stopping_criteria_and_going_on_from_a_cache():
         torch.testing.assert_close(m.simulate(IDS[:1]).logits, model(IDS[:1]).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["Llama", "T5"])
+def test_more_beams_than_max_batch_take_several_runs(kind):
+    model, m = converted(kind)
+    same(m.simulated(), model, num_beams=5)
+
+
 def test_limits_are_clear_errors():
     m = converted("Llama")[1].simulated()
     assert m.generate(IDS[:1], min_new_tokens=11, max_new_tokens=11).shape == (1, 16)
@@ -118,7 +124,6 @@ def test_limits_are_clear_errors():
     with pytest.raises(InputError, match="past max_tokens=16"):
         m.generate(torch.ones(1, 16).long(), max_new_tokens=1)
     for options, message in [
-        ({"num_beams": 5, "max_new_tokens": 2}, "max_batch=4"),
         ({"output_attentions": True, "max_new_tokens": 2}, "takes no output_attentions"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -376,3 +381,27 @@ def test_a_tower_is_never_dropped_in_silence():
     same(m, model)
     with pytest.raises(InputError, match="without what reads pixel_values"):
         m.generate(**_with_images([1, 47, 47, 47, 47]), max_new_tokens=2)
+
+
+def test_verify_and_compare():
+    model, m = converted("T5")
+    assert converter.verify(m, model).shapes > 1
+    with pytest.raises(converter.VerificationError):
+        converter.verify(m, tiny("T5", initializer_factor=0.5))
+    layers = converter.compare(tiny("GPT2"), Generation(1, 8), precision="fp16")
+    assert not layers.wrong and "lm_head" in str(layers)
+
+
+def test_the_benchmark_counts_tokens(fake_gpu):
+    result = converter.benchmark(tiny("GPT2"), Generation(2, 8), warmup=0, runs=1, verify=False)
+    assert result.speedup and result.engine.throughput == pytest.approx(8000 / result.engine.median_ms)
+
+
+def test_dynamic_rope_converts_as_far_as_it_is_constant():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    model = tiny("Llama", num_hidden_layers=1, max_position_embeddings=16, rope_parameters=rope)
+    same(m := to_trt(model, Generation(2, 16), verify=False).simulated(), model)
+    with pytest.raises(InputError, match="From position 16"):
+        m(IDS[:1, :1], position_ids=torch.tensor([[16]]))
+    with pytest.raises(ConversionError, match=r"dynamic RoPE.*max_tokens=16"):
+        to_trt(model, Generation(2, 17))

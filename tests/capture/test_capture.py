@@ -400,12 +400,15 @@ def test_the_parts_of_a_tensor_subclass_are_weights():
     converts(Net(lambda m, x: x @ (m.weight.codes * m.weight.scale), weight=weight), torch.randn(3, 2))
 
 
-@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
-def test_a_transform_is_refused_with_its_line(transform):
-    def forward(x):
-        return transform(lambda row: row.sin().sum())(x)
+TRANSFORMS = {
+    "vmap": lambda f: torch.vmap(f),
+    "grad": lambda f: torch.func.grad(lambda x: f(x).sum()),
+    "jacrev": lambda f: torch.vmap(torch.func.jacrev(f)),
+    "hessian": lambda f: torch.vmap(torch.func.hessian(lambda x: f(x).sum())),
+}
 
-    with pytest.raises(
-        ConversionError, match=r"transform of torch.func at test_capture.py:\d+: return transform"
-    ):
-        to_trt(Fn(forward).eval(), (3, 2))
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_the_transforms_of_torch_func(name):
+    model = Net(lambda m, x: TRANSFORMS[name](m.f)(x), f=nn.Sequential(nn.Linear(2, 4), nn.Tanh()))
+    assert_matches(to_trt(model.eval(), Input(min=(1, 2), max=(5, 2))), model, torch.randn(1, 2))

@@ -1,5 +1,5 @@
-"""Converting Transformers' models for generation."""
+"""Converts a model of Transformers for `generate`."""
 
-from .conversion import check, convert, unwrapped
+from .conversion import check, compare, convert, unwrapped, verify
 
-__all__ = ["check", "convert", "unwrapped"]
+__all__ = ["check", "compare", "convert", "unwrapped", "verify"]

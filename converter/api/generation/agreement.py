@@ -15,12 +15,14 @@ from ...core.aliases import Raw
 from ...core.errors import CaptureError, ConversionError, InputError, VerificationError
 from ...core.spec import Input
 from ...ir.graph import HALF_DTYPES
+from ...ir.ops.stored_weights import Stored
 from ...runtime.torch.generation.cache import Tensors
 from ...runtime.torch.generation.decoding import Decoding
 from ...runtime.torch.generation.layout import CacheLayout
 from . import steps
 from .parts import ModelPart
 from .probing import CHECKED_TOKENS, random_tokens, source_example
+from .real_calls import as_tensors
 
 
 @contextlib.contextmanager
@@ -61,7 +63,7 @@ def check_against(
     given["attention_mask"][-1, : 0 if source else count // 4] = 0
     if layout.takes_positions:
         given["position_ids"] = (given["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    decoding = _in_pytorch(layout, parts)
+    decoding = _in_pytorch(model, layout, parts)
     prefix, encoded, cache, got = "decoder_" if source else "", {}, None, []
     ends = range((count + 1) // 2, count + 1)
     with as_capture_error(model):
@@ -83,22 +85,21 @@ def check_prompts(
 ) -> None:
     """We put features in the place of their tokens, and nothing else. Some models do more with them."""
     for example in examples if layout.embeds else ():
-        given = {name: torch.as_tensor(value).cpu() for name, value in example.items()}
-        given = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in given.items()}
+        given = as_tensors(example, model.dtype)
         with as_capture_error(model):
             want = model(**given, use_cache=False, return_dict=True).logits[:, -1:]
-            got = _in_pytorch(layout, parts).forward(1, **given).logits
+            got = _in_pytorch(model, layout, parts).forward(1, **given).logits
         _require_same(
             model, layout, got, want, "With features in the place of their tokens", "on your example"
         )
 
 
-def _in_pytorch(layout: CacheLayout, parts: Mapping[str, ModelPart]) -> Decoding:
+def _in_pytorch(model: Raw, layout: CacheLayout, parts: Mapping[str, ModelPart]) -> Decoding:
     def run(part: ModelPart, tensors: Tensors) -> Tensors:
         return tensors | part.module(**tensors)
 
     eager = {name: functools.partial(run, part) for name, part in parts.items()}
-    return Decoding(layout, eager, torch.device("cpu"), layout.max_tokens)
+    return Decoding(layout, eager, torch.device("cpu"), layout.max_tokens, model)
 
 
 def _require_same(
@@ -106,6 +107,8 @@ def _require_same(
 ) -> None:
     half = [dtype for dtype in (model.dtype, getattr(torch, layout.dtype)) if dtype in HALF_DTYPES]
     limit = max((16 * torch.finfo(dtype).eps for dtype in half), default=1e-3)
+    if any(isinstance(module, Stored) and module.activations for module in model.modules()):
+        limit = max(limit, 4 / 127)  # A value near the middle of two steps may round either way.
     if not (distance := float((got.float() - want.float()).norm() / want.float().norm())) <= limit:
         raise VerificationError(
             f"{ours}, {type(model).__name__} gives other logits than {theirs} (relative error "

@@ -12,8 +12,10 @@ import transformers
 
 from ...backend.support import Support
 from ...capture import (
+    mark_altered,
     on_cpu,
     private_copy,
+    read_inputs,
     restoring,
     running,
 )
@@ -21,15 +23,17 @@ from ...core.aliases import Raw
 from ...core.errors import InputError
 from ...core.options import QUANTIZED, Options
 from ...core.program import Constants, Metadata, Method, Program
-from ...core.report import Report
+from ...core.report import GpuMemory, Report, Verification
 from ...core.spec import Generation
 from ...core.text import memory, plural
 from ...ir.calling import structure
 from ...runtime.torch.generation.layout import CacheLayout
+from ...verification.comparison import Comparison
 from .. import pipeline
 from .agreement import as_capture_error, check_against, check_last_position, check_prompts
+from .calibration import decoder_calls
 from .parts import ModelPart, on_real_values, parts_of
-from .probing import probe, source_example, source_input
+from .probing import freeze_rotary, probe, source_example, source_input
 from .real_calls import record_calls
 
 
@@ -48,10 +52,10 @@ def convert(model: Raw, sizes: Generation, options: Options) -> Program:
     """A program whose methods are the decoder's step, and for an encoder two more."""
     started = time.perf_counter()
     layout, parts = _divide(model, sizes, options)
-    programs = {
-        name: pipeline.convert(part.module, part.input_shape, _for(name, options))
-        for name, part in parts.items()
-    }
+    programs: dict[str, Program] = {}
+    for name, part in parts.items():  # The decoder is last, and gets what the others leave of a budget.
+        own = _for(name, part, options, sum(map(_gpu_bytes, programs.values())))
+        programs[name] = pipeline.convert(part.module, part.input_shape, own)
     programs = {"decoder": programs["decoder"], **programs}
     methods = {name: _with_steady(program.main, parts[name].steady) for name, program in programs.items()}
     reports = [Report.from_dict(program.metadata.report) for program in programs.values()]
@@ -68,6 +72,7 @@ def convert(model: Raw, sizes: Generation, options: Options) -> Program:
             *(f"{name}: {', '.join(arguments)}" for name, (_, arguments) in layout.towers.items()),
         ),
         outputs=reports[0].outputs[:1],
+        gpu=_with_others(reports[0].gpu, options, sum(map(_gpu_bytes, [*programs.values()][1:]))),
         seconds=time.perf_counter() - started,
         saved_calls=sum(part.saved_calls for part in reports),
         **Program(methods).builder_figures(),
@@ -94,16 +99,58 @@ def _with_steady(method: Method, names: Collection[str]) -> Method:
 def check(model: Raw, sizes: Generation, options: Options) -> Support:
     parts = _divide(unwrapped(model), sizes, options)[1]
     found = [
-        pipeline.check(part.module, part.input_shape, _for(name, options)) for name, part in parts.items()
+        pipeline.check(part.module, part.input_shape, _for(name, part, options))
+        for name, part in parts.items()
     ]
     return next((support for support in found if not support.ok), found[-1])
 
 
-def _for(part: str, options: Options) -> Options:
-    """The keys for cross-attention are two products, which no budget needs to split."""
+def compare(model: Raw, sizes: Generation, options: Options) -> Comparison:
+    """Of the decoder's step."""
+    decoder = _divide(unwrapped(model), sizes, options)[1]["decoder"]
+    return pipeline.compare(decoder.module, decoder.input_shape, _for("decoder", decoder, options))
+
+
+def verify(program: Program, model: Raw, given: Raw, report: Report) -> Verification:
+    """Each method is checked as it was after conversion. The result is the decoder's."""
+    if given is not None and not isinstance(given, Generation):
+        raise InputError(
+            "To verify a model for generation, give no input_shape, or Generation(examples=...)."
+        )
+    saved = CacheLayout(**program.metadata.generation["layout"])
+    sizes = dataclasses.replace(given or Generation(), max_batch=saved.max_batch, max_tokens=saved.max_tokens)
+    precision = {"float16": "fp16", "bfloat16": "bf16"}.get(saved.dtype, "auto")
+    parts, checked = _divide(unwrapped(model), sizes, Options(precision=precision))[1], []
+    for name, method in program.methods.items():
+        if name not in parts or parts[name].inputs.keys() != {port.name for port in method.arguments}:
+            raise InputError(
+                f"The {name} was converted with other inputs than this model and these examples give. Pass a "
+                "Generation with the examples of the conversion. An earlier release's model must be "
+                "converted again."
+            )
+        part, alone = parts[name], dataclasses.replace(program, methods={name: method})
+        inputs = read_inputs(part.module, part.input_shape).named_as(method.calling)
+        checked.append(pipeline.verify(alone, private_copy(part.module), inputs, report))
+    return checked[0]
+
+
+def _for(name: str, part: ModelPart, options: Options, taken: int = 0) -> Options:
+    """`taken` is what the parts before it have of `gpu_budget`."""
+    options = dataclasses.replace(options, calibration=part.calibration, may_offload=False)
     if options.gpu_budget is not None:
-        raise InputError("gpu_budget= does not go with Generation. Use memory_budget= and weight_budget=.")
-    return dataclasses.replace(options, memory_budget=None) if part == "source" else options
+        options = dataclasses.replace(options, gpu_budget=max(options.gpu_budget - taken, 1))
+    # The keys for cross-attention are two products, which no budget needs to split.
+    return dataclasses.replace(options, memory_budget=None) if name == "source" else options
+
+
+def _gpu_bytes(program: Program) -> int:
+    used = Report.from_dict(program.metadata.report).gpu
+    return used.weights + used.activations + used.tensors if used else 0
+
+
+def _with_others(used: GpuMemory | None, options: Options, others: int) -> GpuMemory | None:
+    """An encoder's or a tower's memory is mostly its weights, and counts among those."""
+    return used and dataclasses.replace(used, budget=options.gpu_budget or 0, weights=used.weights + others)
 
 
 def _divide(model: Raw, sizes: Generation, options: Options) -> tuple[CacheLayout, dict[str, ModelPart]]:
@@ -112,13 +159,26 @@ def _divide(model: Raw, sizes: Generation, options: Options) -> tuple[CacheLayou
             f"Generation takes a model of Transformers that has generate(), not a {type(model).__name__}. "
             "Load it with AutoModelForCausalLM or AutoModelForSeq2SeqLM."
         )
-    if options.precision in QUANTIZED or options.calibration is not None or options.io_dtype:
-        raise InputError("Generation takes no calibration and no io_dtype. To quantize, use weight_only=.")
+    calibrates = options.weight_only == "int4"
+    if (
+        options.precision in QUANTIZED
+        or (options.calibration is not None and not calibrates)
+        or options.io_dtype
+    ):
+        raise InputError(
+            "Generation takes no io_dtype, and calibration only for weight_only='int4'. To quantize, use "
+            "weight_only=."
+        )
     model = private_copy(model, announce=True)
+    if positions_end := freeze_rotary(model, sizes.max_tokens):
+        mark_altered(model)
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(options.precision, model.dtype)
     source = source_input(model, sizes) if model.config.is_encoder_decoder else None
     with torch.no_grad(), on_cpu(), running(model) as (called, _), restoring(called):
         layout, found = probe(called, sizes, source, dtype)
+        layout = dataclasses.replace(
+            layout, positions_end=positions_end, capped=options.gpu_budget is not None
+        )
         parts = parts_of(called, layout, source, found)
         with as_capture_error(model):
             check_last_position(parts["decoder"], layout)
@@ -130,7 +190,11 @@ def _divide(model: Raw, sizes: Generation, options: Options) -> tuple[CacheLayou
             calls = record_calls(
                 called, layout, functions, sizes.examples, source and source_example(model, source, 1)
             )
+            texts = (
+                decoder_calls(called, layout, parts["decoder"], options.calibration) if calibrates else None
+            )
     parts = parts_of(model, layout, source, found)
+    parts["decoder"] = dataclasses.replace(parts["decoder"], calibration=texts)
     return layout, {
         name: on_real_values(part, calls[name], calls["tokens"], layout) for name, part in parts.items()
     }

@@ -30,6 +30,7 @@ class ModelPart:
     #: The inputs that belong to the cache, and stay in place from one token to the next.
     steady: Collection[str] = ()
     calls: Sequence[Tensors] = ()
+    calibration: Sequence[Tensors] | None = None
 
     @property
     def input_shape(self) -> WithCalls:
@@ -49,7 +50,7 @@ def parts_of(model: Raw, layout: CacheLayout, source: Input | None, found: Tenso
         low, usual, high = zip(*ends)
         return Input(min=low, opt=usual, max=high, axes=names, **given)
 
-    most = 1 if layout.states else length
+    most = 1 if layout.recurs else length
     new, slots = (1, 1, most), (layout.slots_for(1), layout.slots_for(1), length)
     # The examples reach the last position, which a model with a shorter table of positions refuses.
     decoder = {
@@ -60,7 +61,10 @@ def parts_of(model: Raw, layout: CacheLayout, source: Input | None, found: Tenso
         **{name: rows(*shape, dtype=getattr(torch, own)) for name, (own, shape) in layout.states.items()},
     }
     if layout.takes_positions:
-        decoder["position_ids"] = rows(new, axis="tokens", example=torch.arange(length).flip(0)[None, :most])
+        places = on_axes(layout, torch.arange(length).flip(0)[None, :most])
+        decoder["position_ids"] = rows(new, *places.shape[2:], axis="tokens", example=places)
+    if layout.marks_images:
+        decoder["token_type_ids"] = rows(new, axis="tokens", example=torch.arange(most)[None] // 3 % 2)
     if layout.embeds:
         decoder["embeds"] = rows(new, layout.embeds, axis="tokens", dtype=dtype)
         decoder["replaced"] = rows(new, axis="tokens", example=torch.arange(most)[None] % 2 == 0)
@@ -70,8 +74,11 @@ def parts_of(model: Raw, layout: CacheLayout, source: Input | None, found: Tenso
         )
     parts, crossed = {}, {}
     for name, (_, arguments) in layout.towers.items():
-        given = {key: Input(example=_own_floats(model, found[f"{name}.{key}"])) for key in arguments}
-        parts[name] = ModelPart(Adapter(model, _with(steps.tower, name)), given)
+        fixed = {key: torch.tensor([layout.fixed[key]]) for key in arguments if key in layout.fixed}
+        given = {
+            k: Input(example=_own_floats(model, found[f"{name}.{k}"])) for k in arguments if k not in fixed
+        }
+        parts[name] = ModelPart(Adapter(model, _with(steps.tower, name, fixed)), given)
     if source:
         text = layout.source_mask == "takes"
         sizes = [
@@ -102,12 +109,17 @@ def parts_of(model: Raw, layout: CacheLayout, source: Input | None, found: Tenso
     return parts | {"decoder": ModelPart(step, decoder, ("mask", *crossed))}
 
 
+def on_axes(layout: CacheLayout, places: torch.Tensor) -> torch.Tensor:
+    """Positions that differ from axis to axis, where a token has several."""
+    return places[..., None] // torch.arange(1, layout.position_axes + 1) if layout.position_axes else places
+
+
 def _own_floats(model: Raw, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(model.dtype) if tensor.is_floating_point() else tensor
 
 
-def _with(step: Callable[..., Tensors], first: Raw) -> Callable[..., Tensors]:
-    return lambda model, **tensors: step(model, first, **tensors)
+def _with(step: Callable[..., Tensors], *first: Raw) -> Callable[..., Tensors]:
+    return lambda model, **tensors: step(model, *first, **tensors)
 
 
 def on_real_values(
@@ -119,13 +131,14 @@ def on_real_values(
         if name in layout.widths:
             spec.example = filled(last[name], int(last["start"]))
         elif name == "input_ids":
-            spec.example = torch.cat([call["input_ids"] for call in (calls[0], *tokens)], 1)[:, : spec.max[1]]
+            spec.example = torch.cat([call["input_ids"][:1] for call in (calls[0], *tokens)], 1)[
+                :, : spec.max[1]
+            ]
         elif name == "embeds":
             spec.example = calls[0][name]
         elif name == "position_ids":
-            spec.example = torch.arange(layout.max_tokens).roll(1)[
-                None, : spec.max[1]
-            ]  # the last, then in order
-        elif name not in ("mask", "start", "source_mask", "replaced", "last"):
+            last_then_in_order = torch.arange(layout.max_tokens).roll(1)
+            spec.example = on_axes(layout, last_then_in_order[None, : spec.max[1]])
+        elif name not in ("mask", "start", "source_mask", "replaced", "last", "token_type_ids"):
             spec.example = last[name]
     return dataclasses.replace(part, inputs=inputs, calls=calls)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
 
 import torch
+import transformers
 
 from ...capture import (
     AbstractValue,
@@ -19,6 +21,8 @@ from ...core.text import dtype_name
 from ...runtime.torch.generation import cache as caches
 from ...runtime.torch.generation.cache import Tensors
 from ...runtime.torch.generation.layout import CacheLayout
+from ...runtime.torch.generation.prompt import items_of
+from ...runtime.torch.generation.slots import STREAMS
 from . import steps
 
 CHECKED_TOKENS = 8
@@ -33,10 +37,14 @@ _KNOWN = (
     "LinearAttentionLayer",
     "LinearAttentionAndFullAttentionLayer",
     "LinearAttentionAndSlidingWindowAttentionLayer",
+    "DynamicCompressedLayer",
+    "DynamicSlidingWindowCompressedLayer",
     "DummyLayer",
 )
 #: For each kind of tower, its main argument.
 _TOWERS = {"image": "pixel_values", "audio": "input_features"}
+#: Time, height and width.
+_POSITION_AXES = 3
 _TEXT = ("input_ids", "attention_mask")
 
 
@@ -103,9 +111,13 @@ def probe(
         name: [t.shape[1], t.shape[3]] for name, t in own.items() if name.startswith(("keys", "values"))
     }
     states = {name: (dtype_name(t.dtype), list(t.shape[1:])) for name, t in own.items() if name not in widths}
+    if compresses := any(name.startswith(tuple(STREAMS)) for name in states):
+        states |= _whole_streams(model, sizes.max_tokens)
     used = 1 + max(int(name.rpartition("_")[2]) for name in own)
     sliding = [bool(getattr(layer, "is_sliding", False)) for layer in caches.own(cache).layers]
     positions, towers = steps.takes_positions(model), {} if source else _towers(model, sizes.examples)
+    fixed, rows = _item_sizes(towers)
+    on_axes = bool(towers) and hasattr(model.base_model, "compute_3d_position_ids")
     embedded = towers or any("inputs_embeds" in example for example in sizes.examples)
     scored = min(_MOST_LOGITS // (sizes.max_batch * output.logits.shape[-1]), _MOST_SCORED, sizes.max_tokens)
     layout = CacheLayout(
@@ -117,27 +129,68 @@ def probe(
         positions,
         model.main_input_name if source else None,
         masking,
-        packs=positions and not source and _packs(model),
-        growth=GROWTH * (sizes.max_tokens > GROWTH),
-        most_logits=1 if states else max(scored, 1),
+        packs=positions and not source and not on_axes and _packs(model),
+        growth=GROWTH * (sizes.max_tokens > GROWTH and not compresses),
+        most_logits=max(scored, 1),
         states=states,
         embeds=model.get_input_embeddings()(random_tokens(model, 1, 1)).shape[-1] if embedded else 0,
         towers={name: (_token_of(model, name), list(arguments)) for name, arguments in towers.items()},
+        fixed=fixed,
+        rows=rows,
+        marks_images=bool(towers) and any("token_type_ids" in example for example in sizes.examples),
+        position_axes=_POSITION_AXES * on_axes,
     )
     found = caches.source_tensors(cache) | ({} if hidden is None else {"hidden": hidden})
-    return layout, found | {f"{name}.{key}": x for name, given in towers.items() for key, x in given.items()}
+    for name, given in towers.items():
+        first = next(run for runs in items_of(layout, list(given), given) for run in runs)
+        found |= {f"{name}.{key}": tensor for key, tensor in first.items()}
+    return dataclasses.replace(layout, most_logits=1) if layout.recurs else layout, found
+
+
+def _whole_streams(model: Raw, length: int) -> dict[str, tuple[str, list[int]]]:
+    """The shapes that Transformers gives the summaries of sparse attention in a cache of this length."""
+    static = transformers.StaticCache(config=model.config, max_cache_len=length)
+    steps.call(model, static, {"input_ids": random_tokens(model, 1, 2)})
+    streams = {name: t for name, t in caches.own_tensors(static).items() if name.startswith(tuple(STREAMS))}
+    return {name: (dtype_name(t.dtype), list(t.shape[1:])) for name, t in streams.items()}
+
+
+def _item_sizes(towers: Mapping[str, Tensors]) -> tuple[dict[str, list[Raw]], dict[str, int]]:
+    """`CacheLayout.fixed` and `rows`. A few integers for each item are its size, which Python reads."""
+    fixed, rows = {}, {}
+    for given in towers.values():
+        sizes = {n: x for n, x in given.items() if x.dtype is torch.int64 and x.ndim == 2 and x.shape[1] <= 3}
+        count = len(next(iter((sizes or given).values())))
+        fixed |= {name: tensor[0].tolist() for name, tensor in sizes.items()}
+        rows |= {name: len(tensor) // count for name, tensor in given.items() if name not in sizes}
+    return fixed, rows
+
+
+def freeze_rotary(model: Raw, length: int) -> int:
+    """Dynamic RoPE changes nothing up to some position, which this gives, or else 0. `model` is a copy."""
+    ends = []
+    for name, module in model.named_modules():
+        if getattr(module, "rope_type", None) == "dynamic":
+            if length > (end := module.original_max_seq_len):
+                raise CaptureError(
+                    f"{name} uses dynamic RoPE: from position {end} on, its frequencies depend on the "
+                    f"longest text that it has seen in any call. Convert with max_tokens={end} or fewer."
+                )
+            module.rope_type, module.inv_freq = "default", module.original_inv_freq
+            ends.append(end)
+    return min(ends, default=0)
 
 
 def _towers(model: Raw, examples: Sequence[Mapping[str, Raw]]) -> dict[str, Tensors]:
-    """For images and for audio, if the examples have any: the arguments for the first item."""
+    """For images and for audio, if the examples have any: the arguments of one that has."""
     towers, takes = {}, inspect.signature(model.forward).parameters
     for name, main in _TOWERS.items():
         example = next((each for each in examples if main in each), None)
-        if example is not None and (function := getattr(model, f"get_{name}_features", None)):
-            own = [
-                key for key in inspect.signature(function).parameters if key in example and key not in _TEXT
-            ]
-            towers[name] = {key: torch.as_tensor(example[key])[:1].cpu() for key in own}
+        if example is not None and (function := getattr(model, method := f"get_{name}_features", None)):
+            function = getattr(model.base_model, method, function)  # whose signature names its arguments
+            named = dict.fromkeys((main, *inspect.signature(function).parameters))
+            own = [key for key in named if key in example and key not in _TEXT]
+            towers[name] = {key: torch.as_tensor(example[key]).cpu() for key in own}
         elif main in takes:
             warn(
                 f"{type(model).__name__} is converted without what reads {main}, and will refuse that. To "

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
+import torch.nn.functional as F
 
 from ...core.aliases import Raw
 from ...core.errors import InputError
@@ -43,7 +44,7 @@ def record_calls(
         return tensors | parts[name](**tensors)
 
     eager = {name: functools.partial(run, name) for name in parts}
-    decoding = Decoding(layout, eager, torch.device("cpu"), layout.max_tokens)
+    decoding = Decoding(layout, eager, torch.device("cpu"), layout.max_tokens, model)
     generator, prefix = torch.Generator().manual_seed(0), "decoder_" if layout.source else ""
     for example in examples or [{}]:
         given, keeps = _first_row(example), True
@@ -58,36 +59,36 @@ def record_calls(
             signal = signal.to(model.dtype) if signal.is_floating_point() else signal[:, : layout.max_tokens]
             fixed["encoder_outputs"] = decoding.encode(**{layout.source: signal})
         ids = given.get(f"{prefix}input_ids", torch.tensor([[_first_token(model)]]))[:, : layout.max_tokens]
-        prompt = {f"{prefix}input_ids": ids}
+        prompt: dict[str, Raw] = {f"{prefix}input_ids": ids}
         if embedded:
             prompt = {"inputs_embeds": given["inputs_embeds"][:, : layout.max_tokens]}
-        cache, steps = None, min(_TOKENS, layout.max_tokens - next(iter(prompt.values())).shape[1])
-        for token, names in layout.towers.values():
-            prompt |= _items_of_first_row(example, token, names, model.dtype) if names[0] in example else {}
+        cache, mask, steps = (
+            None,
+            None,
+            min(_TOKENS, layout.max_tokens - next(iter(prompt.values())).shape[1]),
+        )
+        if any(names[0] in example for _, names in layout.towers.values()):  # whose rows cannot be parted
+            prompt = as_tensors(example, model.dtype)
+            steps, mask = (
+                min(_TOKENS, layout.max_tokens - prompt["input_ids"].shape[1]),
+                prompt.get("attention_mask"),
+            )
         for step in range(steps + 1):
             keeps = step in (0, steps)
             logits, cache = decoding.forward(1, cache=cache, **prompt, **fixed).to_tuple()
             ids = torch.multinomial(logits[:, -1].float().nan_to_num().softmax(-1), 1, generator=generator)
-            calls["tokens"].append({"input_ids": ids})
-            prompt = {f"{prefix}input_ids": ids}
+            calls["tokens"].append({"input_ids": ids[:1]})
+            mask = None if mask is None else F.pad(mask, (0, 1), value=1)
+            prompt = {f"{prefix}input_ids": ids, f"{prefix}attention_mask": mask}
     few = slice(
         None, None, -max(len(calls["decoder"]) // _CALLS, 1)
     )  # A recurrent model's prompt takes many.
-    return calls | {"decoder": calls["decoder"][few][::-1]} if layout.states else calls
+    return calls | {"decoder": calls["decoder"][few][::-1]} if layout.recurs else calls
 
 
-def _items_of_first_row(
-    example: Mapping[str, Raw], token: int, names: Sequence[str], dtype: torch.dtype
-) -> Tensors:
-    """The images of all rows lie one after another, and each has the same number of tokens."""
-    places = torch.atleast_2d(torch.as_tensor(example["input_ids"])) == token
-    tensors = {name: torch.as_tensor(example[name]).cpu() for name in names}
-    count = len(tensors[names[0]]) * int(places[0].sum()) // max(int(places.sum()), 1)
-    return {
-        name: x[:count].to(dtype if x.is_floating_point() else x.dtype)
-        for name, x in tensors.items()
-        if count
-    }
+def as_tensors(example: Mapping[str, Raw], dtype: torch.dtype) -> Tensors:
+    given = {name: torch.as_tensor(value).cpu() for name, value in example.items()}
+    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in given.items()}
 
 
 def _first_row(example: Mapping[str, Raw]) -> Tensors:

@@ -30,9 +30,9 @@ def source(
     }
 
 
-def tower(model: Raw, name: str, **tensors: torch.Tensor) -> Tensors:
+def tower(model: Raw, name: str, fixed: Tensors, **tensors: torch.Tensor) -> Tensors:
     """A row of features for each token that stands for a part of one image, or of one sound."""
-    found = getattr(model, f"get_{name}_features")(**tensors)
+    found = getattr(model, f"get_{name}_features")(**tensors, **fixed)
     found = getattr(found, "pooler_output", found)
     parts = [found] if isinstance(found, torch.Tensor) else found
     return {"features": torch.cat([part.flatten(0, -2) for part in parts])}
@@ -44,9 +44,17 @@ def decoder(model: Raw, layout: CacheLayout, **tensors: torch.Tensor) -> Tensors
     Only the length of the input `last` matters: it says of how many.
     """
     given: Tensors = {name: tensors[name] for name in ("input_ids", "position_ids") if name in tensors}
-    count, given["attention_mask"] = given["input_ids"].shape[1], tensors["mask"]
+    count = given["input_ids"].shape[1]
+    if layout.widths:  # or there is no attention, and padding is the caller's business
+        given["attention_mask"] = tensors["mask"]
+    if layout.position_axes:
+        given["position_ids"] = given["position_ids"].movedim(2, 0)
     # Callers keep to this bound. Verification gives one example of `start` with tokens of every length.
-    start = tensors["start"].clamp(max=tensors["mask"].shape[1] - count)
+    start = tensors["start"].clamp(0, tensors["mask"].shape[1] - count)
+    if layout.marks_images:  # The model wants one for each slot, and reads those of the new tokens.
+        places = torch.arange(tensors["mask"].shape[1], device=start.device) - start
+        marks = tensors["token_type_ids"].index_select(1, places.clamp(0, count - 1))
+        given["token_type_ids"] = marks * ((places >= 0) & (places < count))
     dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
     tensors |= {
         name: tensor.to(dtype)

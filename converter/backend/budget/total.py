@@ -5,13 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
+from ...building.builder import choose_backend
 from ...core.errors import BudgetError
 from ...core.options import Options
 from ...core.program import Engine
 from ...core.report import GpuMemory
 from ...core.text import memory
 from ...ir.guards import Guards
+from ...ir.ops.kv_cache import overwrites_input
 from ...ir.traits import total_flops
 from ...tiling.analysis import sizes_in_bytes
 from ...tiling.codegen.offload import smaller_inputs
@@ -44,7 +47,9 @@ def build_within_gpu_budget(
 ) -> tuple[Built, OnHost | None]:
     """`state` is the bytes that the runtime keeps on the GPU besides the graph's inputs and outputs."""
     budget = options.gpu_budget or 0
-    build = _Build(whole, options, guards, sum(ends(whole.graph.graph)) + state)
+    build = _Build(whole, options, guards, sum(ends(whole.graph.graph)) + state - _in_place(whole, options))
+    if not options.may_offload:
+        return build.in_engine(budget, float("inf")) or build.refuse_in_engine(budget), None
     if like is None and (built := build.in_engine(budget, COSTLY)):
         return built, None
     sweeps = Sweeps(whole, options, guards)
@@ -54,6 +59,13 @@ def build_within_gpu_budget(
     if built := build.in_engine(budget, float("inf")):
         return built, None
     raise build.refusal(sweeps, budget)
+
+
+def _in_place(whole: Piece, options: Options) -> int:
+    """The bytes of the outputs that are a KV cache, which the engine writes over its input."""
+    backend = dataclasses.replace(choose_backend(options), portable=options.portable)
+    caches = filter(overwrites_input, whole.graph.graph.nodes if backend.has_layer("kv_cache_update") else ())
+    return sum(map(sizes_in_bytes.tensor_bytes, caches))
 
 
 class _Build:
@@ -151,6 +163,16 @@ class _Build:
         splits = tuple(describe(sweeps.schedule, swept.stage) for swept in found if swept.stage.cuts)
         return Built(
             engines, self.guards.axes, splits=splits, extra_flops=extra, gpu=used, weight_budget=resident
+        )
+
+    def refuse_in_engine(self, budget: int) -> NoReturn:
+        raise BudgetError(
+            f"The GPU budget of {memory(budget)} cannot be met. The cache, inputs and outputs take "
+            f"{memory(self.tensors)}, and the weights {memory(min(self.weights, self.scratch))} even if "
+            f"they are "
+            "streamed. The activations of the longest prompt come on top. Lower max_tokens or max_batch.",
+            0,
+            "",
         )
 
     def refusal(self, sweeps: Sweeps, budget: int) -> BudgetError:

@@ -6,11 +6,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+import torch
 from torch import fx
 
 from ...core.program import Engine, TorchPiece
 from ...ir import meta
 from ...ir.graph import floats, is_constant, val
+from ...passes.precision.ops import DEQUANTIZE
 
 _Step = TypeVar("_Step", Engine, Engine | TorchPiece)
 
@@ -19,7 +21,11 @@ def _sizes(graph: fx.Graph) -> Iterator[int]:
     for node in filter(is_constant, graph.nodes):
         own = val(node).dtype
         dtypes = [(meta.COMPUTE.get(user) or own) if floats(val(node)) else own for user in node.users]
-        yield val(node).numel() * max((dtype.itemsize for dtype in dtypes), default=0)
+        size = val(node).numel() * max((dtype.itemsize for dtype in dtypes), default=0)
+        if node.users and all(user.target is DEQUANTIZE for user in node.users):
+            # In the graph, scales are float64 and 4-bit codes have a byte each.
+            size //= 2 if own is torch.float64 or next(iter(node.users)).args[3].endswith("4") else 1
+        yield size
 
 
 def estimated_weights(graph: fx.Graph) -> int:

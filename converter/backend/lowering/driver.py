@@ -20,9 +20,9 @@ from ...core.text import dtype_name
 from ...ir import meta
 from ...ir.compat import private
 from ...ir.compat.patches import any_size
-from ...ir.graph import SYMBOLIC, op_name, origin, readers, val
+from ...ir.graph import SYMBOLIC, op_name, origin, val
 from ...ir.guards import Guards
-from ...ir.ops.kv_cache import UPDATE_CACHE
+from ...ir.ops.kv_cache import overwrites_input
 from ...ir.traits import attention_mask
 from ...passes.precision.ops import FAKE_QUANTIZE
 from . import registry
@@ -99,7 +99,7 @@ def lower(
                 _check_inputs(node, values)
                 visible = conditionals.place(node)
                 net.quantized = any(source.target is FAKE_QUANTIZE for source in node.all_input_nodes)
-                net.may_overwrite = node.target is UPDATE_CACHE and _replaces_input(node)
+                net.may_overwrite = overwrites_input(node)
                 net.mask_rows = RowsOf(mask, visible) if (mask := attention_mask(node)) else None
                 net.hides_no_row = meta.HIDES_NO_ROW.on(node)
                 with guards.caused_by(origin(node)):
@@ -119,11 +119,6 @@ def lower(
                 failures.append(Failure(node, str(error)))
             namer.name_new_layers(node)
     return failures
-
-
-def _replaces_input(node: fx.Node) -> bool:
-    cache = node.args[0]
-    return cache.op == "placeholder" and readers(cache) == [node] and node.graph.output_node() in node.users
 
 
 def _check_inputs(node: fx.Node, values: Mapping[fx.Node, Value]) -> None:

@@ -288,7 +288,10 @@ class Heap:
 def restoring(model: nn.Module) -> Iterator[Heap]:
     """Undo what the block does to the model's attributes, and to the objects in them."""
     heap = Heap(model, outside=False)
-    weights = [(tensor, tensor.data) for tensor in (*model.parameters(), *model.buffers())]
+    tables = (
+        table(each) for each in model.modules() for table in (private.own_parameters, private.own_buffers)
+    )
+    weights = [(tensor, tensor.data) for table in tables for tensor in table.values() if tensor is not None]
     try:
         yield heap
     finally:

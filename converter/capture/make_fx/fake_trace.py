@@ -22,7 +22,7 @@ from ...core.errors import CaptureError
 from ...core.text import unique
 from ...ir import meta
 from ...ir.compat import patches, private
-from ...ir.graph import attribute, empty_fake, new_module, origin, val
+from ...ir.graph import attribute, empty_fake, new_module
 from ...ir.transforms.checkpoint import switches_mode
 from ..inputs.spec import Inputs
 
@@ -57,20 +57,10 @@ def fake_trace(wrapper: nn.Module, inputs: Inputs, in_place: Container[int] = ()
             )(*examples)
             if env.var_to_range:  # it also has each dynamic size worked out once, from the inputs' sizes
                 insert_deferred_runtime_asserts(traced, env, "the model", export=True)
-        _refuse_transforms(traced.graph)
         for node in reversed(traced.graph.nodes):
             if switches_mode(node.target) or getattr(node.target, "namespace", "") == "profiler":
                 traced.graph.erase_node(node)
         return weights.module_for(traced)
-
-
-def _refuse_transforms(graph: fx.Graph) -> None:
-    for node in graph.nodes:
-        if isinstance(tensor := val(node), torch.Tensor) and private.is_transformed(tensor):
-            raise CaptureError(
-                f"The model uses torch.vmap or another transform of torch.func {origin(node)}\n"
-                "Write it with a batch axis, or with torch.autograd.grad, or name its module in fallback=."
-            )
 
 
 def _examples(inputs: Inputs, mode: private.FakeTensorMode) -> list[torch.Tensor]:

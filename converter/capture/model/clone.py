@@ -19,7 +19,7 @@ from torch import nn
 
 from ...core.errors import InputError, warn
 from ...ir.compat import private
-from . import from_torchao, identity
+from . import from_compressed_tensors, from_torchao, identity
 from .fake_quant import freeze_quantizers
 from .torchscript import stand_ins
 
@@ -53,11 +53,12 @@ def private_copy(
     move = functools.partial(_moved, device=device, floats=floats, separate=separate)
     copier = _Copier(move, own_containers)
     with torch.inference_mode(False):  # the tracer cannot take weights that were made in that mode
-        copier.made |= (unpacked := from_torchao.unpacked(model))
+        copier.made |= (unpacked := from_torchao.unpacked(model) | from_compressed_tensors.stand_ins(model))
         copier.made |= {key: copier.copy(stand_in) for key, stand_in in scripts.items()}
         made = copier.copy(model)
     frozen = freeze_quantizers(made)
     from_torchao.install(made)
+    from_compressed_tensors.remove_hook(made)
     identity.relate(made, copier.pairs, altered=bool(training or frozen or scripts or unpacked))
     if training:
         try:
@@ -70,6 +71,11 @@ def private_copy(
                 "Call model.eval() first to silence this."
             )
     return made
+
+
+def formats_in(model: nn.Module) -> set[str]:
+    """Those of the weights that another tool has quantized."""
+    return from_torchao.formats_in(model) | from_compressed_tensors.formats_in(model)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -92,6 +92,8 @@ class TracingMode(TorchFunctionMode):
             if self.constants and func in READS and (known := self.constants.value(args[0])) is not None:
                 with private.disable_current_modes():
                     return func(known)
+            if self.constants and (picked := self.constants.selection(func, args, kwargs)) is not None:
+                return picked
             if (result := self.reads.call(func, args, kwargs, frame)) is not NotImplemented:
                 return result
             return meta_kernels.call(*self.device.adapt(*self.reads.with_sizes(func, args, kwargs)))

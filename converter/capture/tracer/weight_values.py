@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,14 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from ...ir.analysis.alias import storage
 from ...ir.analysis.values import ancestors, evaluate, is_pure
 from ...ir.compat import private
-from ...ir.graph import arguments, val, written_arguments
+from ...ir.graph import SYMBOLIC, arguments, val, written_arguments
 
 #: The methods that hand a tensor's values to Python.
 READS = {
     getattr(torch.Tensor, name)
     for name in ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
 }
+_SELECTING = ("nonzero", "argwhere", "masked_select", "repeat_interleave", "unique", "unique_consecutive")
 
 
 class WeightValues:
@@ -34,10 +35,29 @@ class WeightValues:
         self._real = real
         self._known, self._read = {node: real[name] for node, name in self._names.items()}, read
 
+    def selection(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The result of a call whose shape depends on values, as `x[mask]`'s does, if those are all known."""
+        tensors = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        name = getattr(func, "__name__", "")
+        if not (
+            name in _SELECTING or (name == "__getitem__" and any(x.dtype is torch.bool for x in tensors[1:]))
+        ):
+            return None
+        real = {id(x): self.value(x) for x in tensors}
+        if any(value is None for value in real.values()) or any(
+            isinstance(x, SYMBOLIC) for x in private.tree_leaves((args, kwargs))
+        ):
+            return None
+        args, kwargs = private.tree_map_only(torch.Tensor, lambda x: real[id(x)], (args, kwargs))
+        with private.disable_current_modes():
+            result = func(*args, **kwargs)
+        return private.tree_map_only(torch.Tensor, torch.ops.aten.clone.default, result)
+
     def value(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """What `tensor` holds on every call, or None if that may depend on anything but the weights."""
-        if (wanted := _node_of(tensor)) is None:
-            return None
+        if (wanted := _node_of(tensor)) is None:  # a real tensor, as one in a closure is
+            self._read.update(name for name, weight in self._real.items() if weight is tensor)
+            return tensor if type(tensor) in (torch.Tensor, nn.Parameter) else None
         nodes, values = wanted.graph.nodes, dict[Any, Any](self._known)
         needed = ancestors([wanted])
         for node in needed:

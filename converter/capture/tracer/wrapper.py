@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,7 @@ from ..inputs.spec import Inputs
 from ..normalize.runtime_asserts import Places, assumed_at
 from .function_mode import Retrace, TracingMode
 from .python_reads import Questions
+from .transforms import traced_below
 from .weight_values import WeightValues, weights
 
 
@@ -105,6 +107,7 @@ class Wrapper(nn.Module):
                 patches.noting_refusals(mode.refusals),
                 patches.seeing_text(mode.reads.text_of) if paths.dynamic else contextlib.nullcontext(),
                 patches.comparing_floats(mode.reads.compare),
+                patches.transforms_run_by(functools.partial(traced_below, mode)),
                 mode.device.installed(),
                 mode,
             ):

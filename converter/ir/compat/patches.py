@@ -270,6 +270,15 @@ def as_on_a_gpu(regions: list[torch.dtype | None]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def transforms_run_by(call: Callable[..., object]) -> Iterator[None]:
+    """Within a trace. `call` takes the function that begins `vmap` or the like, and then its arguments."""
+    with contextlib.ExitStack() as stack:
+        for entry in private.present("vmap_impl", "vjp_impl", "jvp_impl", "grad_impl", "backward_impl"):
+            stack.enter_context(_code_swapped(inspect.unwrap(entry), call))
+        yield
+
+
 def script_functions_run_by(call: Callable[..., object]) -> contextlib.AbstractContextManager[None]:
     """Within a trace. `call` takes the scripted function, and then its arguments."""
     return _replaced(torch.jit.ScriptFunction, "__call__", call)

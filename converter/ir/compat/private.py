@@ -55,7 +55,6 @@ HOMES = {
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
     "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
     "compute_overlapping_tensors": "torch._C:_dynamo.guards.compute_overlapping_tensors",
-    "is_transformed": "torch._C._functorch:is_functorch_wrapped_tensor",
     # Modes
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
@@ -67,6 +66,17 @@ HOMES = {
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "enter_autocast": "torch.amp:_enter_autocast",
     "exit_autocast": "torch.amp:_exit_autocast",
+    "pop_function_mode": "torch._C:_pop_torch_function_stack",
+    "push_function_mode": "torch._C:_push_on_torch_function_stack",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    # Where the transforms of torch.func begin
+    "vmap_impl": "torch._functorch.vmap:vmap_impl",
+    "vjp_impl": "torch._functorch.eager_transforms:_vjp_with_argnums",
+    "jvp_impl": "torch._functorch.eager_transforms:_jvp_with_argnums",
+    "grad_impl": "torch._functorch.eager_transforms:grad_and_value_impl",
+    "backward_impl": "torch._functorch.eager_transforms:_autograd_grad",
+    "pop_pre_dispatch_mode": "torch._ops:_pop_mode_from_pre_dispatch",
+    "push_pre_dispatch_mode": "torch._ops:_set_mode_pre_dispatch",
     # What torch.export runs a model under
     "NonStrictHandler": "torch._export.non_strict_utils:_NonStrictTorchFunctionHandler",
     "override_builtins": "torch._export.non_strict_utils:_override_builtin_ops",
@@ -213,6 +223,11 @@ def script_methods(compiled: torch.ScriptModule) -> dict[str, torch.ScriptMethod
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The dict that a module keeps them in."""
     return member(module, "_parameters")
+
+
+def set_own_parameters(module: torch.nn.Module, table: dict[str, Any]) -> None:
+    own_parameters(module)  # raises if the attribute has been renamed
+    vars(module)["_parameters"] = table
 
 
 def share_members(module: torch.nn.Module, source: torch.nn.Module) -> None:

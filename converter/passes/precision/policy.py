@@ -82,7 +82,7 @@ def apply_precision(captured: Capture, options: Options) -> Capture:
     seen = Observed(Ranges())
     if options.calibration is not None:
         samples = _remembering_first(calibration.stream(options.calibration, captured), captured.inputs)
-        if format or options.tune or dtype is torch.float16:
+        if format or options.tune or scheme.weights == "int4" or dtype is torch.float16:
             seen = scheme.observe(module, samples, pins)
         else:
             next(samples)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -26,12 +27,15 @@ from ...ir.graph import (
 )
 from ...ir.ops.experts import EXPERTS
 from ...ir.traits import factors, is_pointwise, moves, traits
+from . import gptq
 from .channels import outputs_first
 from .histogram import Histogram
 from .ops import DEQUANTIZE, FAKE_QUANTIZE, LARGEST, scale_of_scales, spread, to_codes
 
 #: How many inputs share a scale. TensorRT's int4 kernels take 64 or 128, and the smaller is more accurate.
 BLOCKS = {"int4": 64, "fp4": 16}
+#: With more layers than this, a few can be left in int8.
+_DEEP = 8
 
 
 @dataclass
@@ -131,20 +135,60 @@ def grid(histogram: Histogram, format: str, dtype: torch.dtype) -> tuple[float, 
     return float(_representable(torch.tensor(clip / top), dtype)), -top - (format == "int8"), top, format
 
 
-def quantize_weights(layers: Iterable[fx.Node], format: str) -> None:
-    """One scale for each output channel. In 4 bits, one for each block of its inputs."""
+#: A weight's codes, their scales, the axis of those, and their format.
+Codes = tuple[torch.Tensor, torch.Tensor, int, str]
+
+
+def calibrated_int4(
+    module: fx.GraphModule, layers: Sequence[fx.Node], samples: Sequence[Sequence[torch.Tensor]]
+) -> dict[fx.Node, Codes]:
+    """For each weight. In a deep model the last layer and the small ones get int8, which costs few bytes.
+
+    In a language model those are the head, and the projections of grouped keys and values.
+    """
+    sizes = {layer: val(factors(layer)[1]).numel() for layer in layers}
+    typical, found = statistics.median(sizes.values() or [0]), dict[fx.Node, Codes]()
+    finer = {
+        layer
+        for layer in layers
+        if len(layers) > _DEEP and (layer is layers[-1] or 2 * sizes[layer] < typical)
+    }
+
+    def quantize(layer: fx.Node, hessian: torch.Tensor) -> torch.Tensor:
+        weight, dtype, axis = factors(layer)[1], compute_dtype(layer), int(outputs_first(layer))
+        if weight not in found and (layer in finer or len(hessian) % BLOCKS["int4"]):
+            found[weight] = _codes(_finite(layer).float(), 1 - axis, "int8", dtype)
+        elif weight not in found:
+            rows = _finite(layer).float().movedim(axis, 1)
+            rounded = gptq.round_weight(
+                rows, hessian, BLOCKS["int4"], lambda step: _representable(step, dtype)
+            )
+            codes, scales = (tensor.movedim(1, axis).contiguous() for tensor in rounded)
+            found[weight] = codes, scales, axis, "int4"
+        return DEQUANTIZE(*found[weight], torch.float32)
+
+    gptq.in_step(module, samples, sizes, quantize)
+    return found
+
+
+def _finite(layer: fx.Node) -> torch.Tensor:
+    if not (values := attribute(factors(layer)[1]).detach()).isfinite().all():
+        raise InputError(f"A weight holds NaN or infinity, so it cannot be quantized {origin(layer)}")
+    return values
+
+
+def quantize_weights(layers: Iterable[fx.Node], format: str, rounded: Mapping[fx.Node, Codes]) -> None:
+    """One scale for each output channel. In 4 bits, one for each block of its inputs.
+
+    Weights that are not `rounded` already go to the nearest codes.
+    """
     stored: dict[tuple[fx.Node, bool, torch.dtype], tuple[fx.Node, fx.Node, int, str]] = {}
     for layer in layers:
-        weight, dtype = factors(layer)[1], compute_dtype(layer)
-        values = attribute(weight).detach()
+        weight, dtype, values = factors(layer)[1], compute_dtype(layer), _finite(layer)
         key = (weight, outputs_first(layer), dtype)
         with layer.graph.inserting_before(layer):
             if key not in stored:
-                if not values.isfinite().all():
-                    raise InputError(
-                        f"A weight holds NaN or infinity, so it cannot be quantized {origin(layer)}"
-                    )
-                codes, scale, axis, used = _codes(
+                codes, scale, axis, used = rounded.get(weight) or _codes(
                     values.float(), 0 if outputs_first(layer) else 1, format, dtype
                 )
                 stored[key] = (*constants(layer.graph, weight.target, codes, scale), axis, used)
@@ -160,9 +204,7 @@ def constants(
     return emit_constant(graph, f"{stem}_codes", codes), emit_constant(graph, f"{stem}_scale", scale.double())
 
 
-def _codes(
-    weight: torch.Tensor, axis: int, format: str, dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor, int, str]:
+def _codes(weight: torch.Tensor, axis: int, format: str, dtype: torch.dtype) -> Codes:
     if format in BLOCKS and weight.shape[1 - axis] % BLOCKS[format] == 0:
         axis = 1 - axis
         peaks = weight.abs().unflatten(axis, (-1, BLOCKS[format])).amax(axis + 1)

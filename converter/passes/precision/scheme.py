@@ -62,12 +62,13 @@ class Scheme:
         """Calibrate. For int8 the graph is smoothed first, in a way that does not depend on the pins."""
         kept, size = [], 0
         while self.weights and size < _KEPT_BYTES and (sample := next(samples, None)):
-            kept.append([tensor.clone() for tensor in sample])  # a loader may fill one buffer again
-            size += sum(tensor.nbytes for tensor in sample)
+            # A loader may fill one buffer again. An empty cache is one zero, expanded.
+            kept.append([tensor.clone() if any(tensor.stride() or [1]) else tensor for tensor in sample])
+            size += sum(tensor.untyped_storage().nbytes() for tensor in kept[-1])
         spare = kept[_HOLD_EVERY - 1 :: _HOLD_EVERY]
         held_out = spaced(spare, HELD_OUT_ROWS) if spare else []
         kept = [sample for sample in kept if not any(sample is other for other in held_out)]
-        few = spaced(kept, _CHANNEL_ROWS) if kept else []
+        few = spaced(kept, _CHANNEL_ROWS) if kept and self.weights != "int4" else []  # GPTQ leaves no bias
         if self.weights == "int8" and self.activations:
             every = self._place(module.graph, lambda path: None)
             readers = {*itertools.chain(*every.activations.values())}
@@ -106,7 +107,13 @@ class Scheme:
         assert self.weights is not None
         placement = self._place(graph, pins)
         quantize.quantize_activations(placement, seen.ranges.histograms, self.weights)
-        quantize.quantize_weights(placement.weights, self.weights)
+        calibrates = self.weights == "int4" and seen.samples
+        rounded = (
+            quantize.calibrated_int4(graph.owning_module, placement.weights, seen.samples)
+            if calibrates
+            else {}
+        )
+        quantize.quantize_weights(placement.weights, self.weights, rounded)
         for layer in placement.without_kernel:
             meta.NO_KERNEL.set(layer, self.weights)
         for layer in filter(seen.means.__contains__, placement.weights):

@@ -85,7 +85,8 @@ class LanguageModel(TRTModule):
 
         layout = CacheLayout(**self._loaded.program.metadata.generation["layout"])
         methods = {name: functools.partial(self._run, name) for name in self._loaded.program.methods}
-        return Decoding(layout, methods, self.device, layout.max_tokens - reserved)
+        counting = self.host() if layout.position_axes else None
+        return Decoding(layout, methods, self.device, layout.max_tokens - reserved, counting)
 
     def _run(self, name: str, tensors: Tensors) -> Tensors:
         method = self._loaded.program.methods[name]
@@ -97,7 +98,8 @@ class LanguageModel(TRTModule):
             if self._simulated
             else self._loaded.run(tensors, name, waits)
         )
-        return outputs | {written: outputs[output] for written, output in method.writes.items()}
+        written = {output: target for target, output in method.writes.items()}
+        return {written.get(name, name): tensor for name, tensor in outputs.items()}
 
     def extra_repr(self) -> str:
         layout = self._loaded.program.metadata.generation["layout"]

@@ -9,7 +9,7 @@ import torch
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 from ....core.aliases import Raw
-from .slots import Slots, SourceSlots, held_by
+from .slots import STREAMS, Slots, SourceSlots, held_by
 
 Tensors = dict[str, torch.Tensor]
 #: What models and releases of Transformers call the cache.
@@ -23,6 +23,10 @@ def assemble(tensors: Mapping[str, torch.Tensor], length: Raw, sliding: Sequence
         mine = of_layer(tensors, index)
         if mine.keys() == {"keys", "values"}:
             own.append(Slots(mine["keys"], mine["values"], length, slides))
+        elif any(kind.startswith(tuple(STREAMS)) for kind in mine):
+            from .streams import Streams
+
+            own.append(Streams(mine, length, slides))
         else:
             from .states import with_states  # which needs a release of Transformers that has such layers
 
@@ -40,8 +44,12 @@ def assemble(tensors: Mapping[str, torch.Tensor], length: Raw, sliding: Sequence
 
 def of_layer(tensors: Mapping[str, torch.Tensor], index: int) -> Tensors:
     """{"keys": ...} for {"keys_3": ...} and the index 3."""
-    named = ((*name.partition("_"), tensor) for name, tensor in tensors.items())
-    return {kind: tensor for kind, _, number, tensor in named if number == str(index)}
+    named = ((*name.rpartition("_"), tensor) for name, tensor in tensors.items())
+    return {
+        kind: tensor
+        for kind, _, number, tensor in named
+        if number == str(index) and not kind.startswith("source")
+    }
 
 
 def refill(cache: Cache, tensors: Mapping[str, torch.Tensor], length: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
 import torch
@@ -15,7 +16,7 @@ from ....core.errors import InputError
 from . import cache as caches
 from .cache import Tensors
 from .layout import CacheLayout
-from .prompt import encode_items, prompt_tensors
+from .prompt import encode_items, positions_of, prompt_tensors
 
 #: Takes tensors by name. It gives its results, and under an input's name the new contents of that input.
 Part = Callable[[Tensors], Tensors]
@@ -25,10 +26,19 @@ _IGNORED = ("return_dict", "cache_position", "is_first_iteration")
 
 class Decoding:
     def __init__(
-        self, layout: CacheLayout, parts: Mapping[str, Part], device: torch.device, limit: int
+        self,
+        layout: CacheLayout,
+        parts: Mapping[str, Part],
+        device: torch.device,
+        limit: int,
+        model: Raw = None,
     ) -> None:
-        """At most `limit` tokens may be in a cache."""
-        self.layout, self._parts, self._device, self._limit = layout, parts, device, limit
+        """At most `limit` tokens may be in a cache. The `model` needs no weights: it counts positions."""
+        self.layout, self._device, self._limit, self._model = layout, device, limit, model
+        self._parts = {
+            name: part if name in layout.towers else functools.partial(_in_groups, part, layout.max_batch)
+            for name, part in parts.items()
+        }
 
     def encode(self, **given: Raw) -> BaseModelOutput:
         layout = self.layout
@@ -36,9 +46,7 @@ class Decoding:
         _refuse_others(given)
         if source is None:
             raise InputError(f"The encoder takes {layout.source}, which is missing.")
-        self._check_size(
-            len(source), source.shape[1] if layout.source == "input_ids" else 0, layout.max_tokens
-        )
+        self._check_length(source.shape[1] if layout.source == "input_ids" else 0, layout.max_tokens)
         tensors = {"source": source if source.is_floating_point() else source.long()}
         if layout.source_mask == "takes":
             tensors["source_mask"] = self._mask(mask, source.shape)
@@ -53,17 +61,19 @@ class Decoding:
         cache, labels = given.pop(name, None), given.pop("labels", None)
         prefix, fixed = ("decoder_", self._source(given)) if layout.source else ("", {})
         mask, positions = (given.pop(prefix + n, None) for n in ("attention_mask", "position_ids"))
+        if layout.position_axes and positions is None:
+            positions = positions_of(self._model, given, mask, cache)
         steps = self.for_each_position(given, prefix)
         _refuse_others(given)
         if not isinstance(logits_to_keep, int):
             raise InputError("logits_to_keep must be a number of positions.")
-        ids, positions = steps["input_ids"], _text_positions(positions)
+        ids, positions = steps["input_ids"], positions if layout.position_axes else _text_positions(positions)
         alone = use_cache is False and cache is None and mask is None and layout.packs and not layout.source
         if alone and positions is not None and (positions.diff() != 1).any():
             logits = self._packed(steps, positions)[:, -logits_to_keep:]
         else:
             past = int(cache.get_seq_length()) if cache is not None else 0
-            self._check_size(len(ids), past + ids.shape[1], self._limit)
+            self._check_length(past + ids.shape[1], self._limit)
             if not past:
                 cache = caches.adopt(cache, self.new_cache(len(ids), fixed))
             elif not hasattr(caches.own(cache).layers[0], "replace"):
@@ -108,9 +118,15 @@ class Decoding:
             positions = (
                 torch.arange(past, past + count, device=self._device) if positions is None else positions
             )
-            steps = steps | {"position_ids": positions.to(self._device, torch.int64).expand(batch, count)}
+            steps = steps | {"position_ids": self._placed(positions, batch, count)}
         most = max(layout.most_logits, 1)
-        ends = range(1, count + 1) if layout.states else range(count, count - keep, -most)[::-1]
+        ends = [*(range(1, count + 1) if layout.recurs else range(count, count - keep, -most)[::-1])]
+        if (marks := steps.get("token_type_ids")) is not None and ends[1:]:
+            ends = [end for end in ends if end == count or not marks[:, end - 1 : end + 1].all(1).any()]
+            if max(end - max(start, count - keep) for start, end in zip([0, *ends], ends)) > most:
+                raise InputError(
+                    f"With an image, one call gives the logits of {most} tokens: set logits_to_keep."
+                )
         logits = []
         for start, end in zip([0, *ends], ends):
             tensors = (fixed or {}) | {name: tensor[:, start:end] for name, tensor in steps.items()}
@@ -118,13 +134,26 @@ class Decoding:
             logits += [found] * (wanted > 0)
         return torch.cat(logits, 1) if logits[1:] else logits[0]
 
+    def _placed(self, positions: torch.Tensor, batch: int, count: int) -> torch.Tensor:
+        """As the decoder takes them. `generate` puts an axis for the text before those that it takes."""
+        if (end := self.layout.positions_end) and int(positions.max()) >= end:
+            raise InputError(
+                f"From position {end} on the model changes its rotary frequencies, and an engine cannot."
+            )
+        positions = positions.to(self._device, torch.int64)
+        if not (axes := self.layout.position_axes):
+            return positions.expand(batch, count)
+        return (
+            (positions[-axes:] if positions.ndim == 3 else positions).expand(axes, batch, count).movedim(0, 2)
+        )
+
     def _packed(self, steps: Tensors, positions: torch.Tensor) -> torch.Tensor:
         """The logits of rows that each hold several sequences, none of which sees another."""
         rows = []
         for row, places in enumerate(positions.expand_as(steps["input_ids"])):
             starts, pieces = ((places.diff() != 1).nonzero()[:, 0] + 1).tolist(), []
             for start, end in zip([0, *starts], [*starts, len(places)]):
-                self._check_size(1, end - start, self._limit)
+                self._check_length(end - start, self._limit)
                 own = {name: tensor[row : row + 1, start:end] for name, tensor in steps.items()}
                 pieces.append(self.advance(self.new_cache(1, {}), own, None, places[start:end], 0))
             rows.append(torch.cat(pieces, 1))
@@ -147,6 +176,11 @@ class Decoding:
 
     def new_cache(self, batch: int, source: Tensors) -> Cache:
         layout, slots = self.layout, self.layout.max_tokens
+        if layout.capped and batch > layout.max_batch:
+            raise InputError(
+                f"This call has {batch} sequences, counting each beam, and gpu_budget= has room for "
+                f"max_batch={layout.max_batch}. Pass fewer, or convert the model again with more."
+            )
         shapes = {
             name: (layout.dtype, [heads, slots, width]) for name, (heads, width) in layout.widths.items()
         }
@@ -170,7 +204,7 @@ class Decoding:
         length, before = caches.own(cache).layers[0].length, caches.flatten(cache)
         start = torch.full((), length, dtype=torch.int64, device=self._device)
         last = torch.zeros(max(wanted, 1), dtype=torch.bool, device=self._device)
-        states = {name: before[name].clone() for name in self.layout.states}
+        states = {name: before[name].clone() for name in self.layout.states if self.layout.recurs}
         outputs = self._parts["decoder"](
             {**tensors, **before, "mask": cache.mask, "start": start, "last": last}
         )
@@ -180,18 +214,29 @@ class Decoding:
         caches.refill(cache, after, length + tensors["input_ids"].shape[1])
         return outputs["logits"]
 
-    def _check_size(self, batch: int, tokens: int, limit: int) -> None:
-        layout = self.layout
-        if batch > layout.max_batch:
-            raise InputError(
-                f"This call has {batch} sequences, counting each beam, and the model was converted with "
-                f"max_batch={layout.max_batch}. Pass fewer, or convert it again with more."
-            )
+    def _check_length(self, tokens: int, limit: int) -> None:
         if tokens > limit:
             raise InputError(
-                f"The sequence would go past max_tokens={layout.max_tokens}, which counts the prompt too. "
+                f"The sequence would go past max_tokens={self.layout.max_tokens}, which counts the prompt "
+                f"too. "
                 "Ask for fewer with max_new_tokens=, or convert the model again with more."
             )
+
+
+def _in_groups(part: Part, most: int, tensors: Tensors) -> Tensors:
+    """More sequences than an engine takes, as the beams of a search may be, go through it in several runs."""
+    by_row = {name: tensor for name, tensor in tensors.items() if tensor.ndim > 1}
+    if (batch := len(next(iter(by_row.values())))) <= most:
+        return part(tensors)
+    results: dict[str, list[torch.Tensor]] = {}
+    for start in range(0, batch, most):
+        rows = {name: tensor[start : start + most] for name, tensor in by_row.items()}
+        for name, result in part(tensors | rows).items():
+            if name in rows and result is not rows[name]:  # the cache, unless it was written in place
+                rows[name].copy_(result)
+            elif name not in tensors:
+                results.setdefault(name, []).append(result.clone())
+    return {name: torch.cat(parts) for name, parts in results.items()}
 
 
 def _text_positions(positions: torch.Tensor | None) -> torch.Tensor | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ....core.aliases import Json
+
 
 @dataclass(frozen=True)
 class CacheLayout:
@@ -31,6 +33,25 @@ class CacheLayout:
     embeds: int = 0
     #: For each method that computes such embeddings: the token that they replace, and its arguments.
     towers: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
+
+    #: The towers' arguments that are built into their engines, such as an image's grid, for one item.
+    fixed: dict[str, list[Json]] = field(default_factory=dict)
+    #: For each of their other arguments, the rows that one item has.
+    rows: dict[str, int] = field(default_factory=dict)
+    #: Whether `token_type_ids` mark the images, whose tokens see one another.
+    marks_images: bool = False
+    #: Along how many axes a token has a position, such as time, height and width. With 0 it has one.
+    position_axes: int = 0
+    #: If not 0, the position from which the model would change its rotary frequencies.
+    positions_end: int = 0
+
+    #: Under a budget for the GPU, no cache may have more than `max_batch` rows.
+    capped: bool = False
+
+    @property
+    def recurs(self) -> bool:
+        """Whether it takes one token at a time (see `states.py`)."""
+        return any(name.startswith(("conv", "recurrent")) for name in self.states)
 
     def slots_for(self, tokens: int) -> int:
         return (

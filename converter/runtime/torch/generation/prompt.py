@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ....core.aliases import Raw
 from ....core.errors import InputError
-from .cache import Tensors
+from .cache import Tensors, keyword
 from .layout import CacheLayout
 
 #: The arguments by which Transformers' models are given something else than text.
@@ -46,7 +47,7 @@ def prompt_tensors(
     encoded = dict(given.pop("mm_encoder_outputs", None) or {})
     for name, (token, arguments) in layout.towers.items():
         own = {argument: given.pop(argument, None) for argument in arguments}
-        if any(tensor is not None for tensor in own.values()):
+        if own[arguments[0]] is not None:
             encoded[name] = encode_items(layout, parts, name, own, device)
         if (found := encoded.pop(name, None)) is not None:
             features, places = torch.cat([x.flatten(0, -2) for x in found.pooler_output]), ids == token
@@ -60,7 +61,47 @@ def prompt_tensors(
         raise _no_tower(given)
     if (kinds := given.get("mm_token_type_ids")) is not None and (layout.towers or not kinds.any()):
         del given["mm_token_type_ids"]  # It says where the images are, which the tokens say too.
+    if layout.marks_images:
+        marks = given.pop("token_type_ids", None)
+        tensors["token_type_ids"] = ids * 0 if marks is None else marks[:, -ids.shape[1] :].to(ids)
     return tensors
+
+
+def positions_of(model: Raw, given: Mapping[str, Raw], mask: Raw, cache: Raw) -> torch.Tensor | None:
+    """For a model whose images have positions of their own, those that it would work out for this call."""
+    count = model.base_model.compute_3d_position_ids
+    ids, embeds = given.get("input_ids"), given.get("inputs_embeds")
+    if ids is None and embeds is None:
+        return None
+    known = {**given, "attention_mask": mask, keyword(count): cache}
+    known["inputs_embeds"] = ids[..., None].float() if embeds is None else embeds
+    positions = count(**{name: known.get(name) for name in inspect.signature(count).parameters})
+    return None if positions is None else positions[..., -known["inputs_embeds"].shape[1] :]
+
+
+def items_of(layout: CacheLayout, names: Sequence[str], given: Mapping[str, Raw]) -> list[list[Tensors]]:
+    """For each image or sound, the arguments of each run of its tower.
+
+    That is one run, unless each row holds several tiles. Those of only zeros pad the shorter rows.
+    """
+    for name in filter(layout.fixed.__contains__, names):
+        if any(row != layout.fixed[name] for row in given[name].tolist()):
+            raise InputError(
+                f"The model was converted for a {name} of {layout.fixed[name]}, and this call has "
+                f"{given[name].tolist()}. Resize each image to the size of Generation's example."
+            )
+    parts = {n: given[n].split(layout.rows.get(n, 1)) for n in names if n not in layout.fixed}
+    items = [dict(zip(parts, tensors)) for tensors in zip(*parts.values())]
+    if given[names[0]].ndim < 5 or len(parts) < len(names):
+        return [[item] for item in items]
+    return [
+        [
+            {n: x[:, i : i + 1] for n, x in item.items()}
+            for i, tile in enumerate(item[names[0]][0])
+            if tile.any()
+        ]
+        for item in items
+    ]
 
 
 def encode_items(
@@ -76,8 +117,11 @@ def encode_items(
     names = layout.towers[tower][1]
     if {name for name, value in given.items() if value is not None} - {"return_dict"} != set(names):
         raise InputError(f"The model takes {' and '.join(names)} for each {tower}, and nothing else.")
-    items = ({name: given[name][i : i + 1].to(device) for name in names} for i in range(len(given[names[0]])))
-    return BaseModelOutputWithPooling(pooler_output=[parts[tower](item)["features"] for item in items])
+    features = []
+    for runs in items_of(layout, names, given):
+        found = [parts[tower]({name: x.to(device) for name, x in run.items()})["features"] for run in runs]
+        features.append(torch.cat(found) if found else torch.zeros(0, layout.embeds, device=device))
+    return BaseModelOutputWithPooling(pooler_output=features)
 
 
 def _no_tower(given: Mapping[str, Raw]) -> InputError:

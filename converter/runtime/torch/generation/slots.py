@@ -10,6 +10,9 @@ from transformers.cache_utils import CacheLayerMixin
 from ....core.aliases import Raw
 from ....ir.ops.kv_cache import UPDATE_CACHE
 
+#: Sparse attention keeps summaries of groups of tokens, and the tokens of a group that is not yet whole.
+STREAMS = {"summaries": "compressed_states", "tail": "compression_tails"}
+
 
 class Slots(CacheLayerMixin):
     """One layer's keys and values, with room for every token. A sliding window is left to the mask."""
@@ -90,4 +93,6 @@ def held_by(layer: Raw) -> dict[str, torch.Tensor]:
     found = {kind: getattr(layer, kind, None) for kind in ("keys", "values")}
     for kind in ("conv", "recurrent"):
         found |= {f"{kind}{number}": state for number, state in getattr(layer, f"{kind}_states", {}).items()}
+    for kind, table in STREAMS.items():
+        found |= {f"{kind}.{name}": tensor for name, tensor in getattr(layer, table, {}).items()}
     return {kind: tensor for kind, tensor in found.items() if tensor is not None}

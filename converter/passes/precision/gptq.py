@@ -1,0 +1,97 @@
+"""Calibrated rounding of weights to int4, by GPTQ (Frantar et al., 2022).
+
+A layer's inputs are correlated, so the error of rounding one weight can be made up for by moving those that
+have not been rounded yet. How far follows from the Hessian of the layer's error, which is `x.T @ x` over the
+calibration data. All samples go through the graph in step, so only one layer's Hessian is in memory at a
+time, and each layer is rounded for the inputs that the rounded layers before it give.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import fx
+
+from ...core import progress
+from ...ir.graph import attribute
+from ...ir.ops.own_draws import OwnDraws
+from ...ir.traits import factors
+from ..evaluate import Run, in_fp32
+from .channels import outputs_first
+
+#: This share of the Hessian's mean diagonal is added to it, so that rounding does not fit the samples alone.
+_DAMPING = 0.1
+#: No row counts for more than so many typical ones. A language model's first token is a thousand times as
+#: large.
+_LARGEST_ROW = 3
+#: So many columns are rounded before their errors are passed on to all the rest, in one matrix product.
+_COLUMNS = 128
+#: The steps that are tried for each block, as shares of the one that would clip nothing.
+_SHRINKING = (1.0, 0.93, 0.86, 0.79, 0.72)
+_LEAST, _MOST = -8, 7
+
+
+def round_weight(
+    weight: torch.Tensor,
+    hessian: torch.Tensor,
+    block: int,
+    representable: Callable[[torch.Tensor], torch.Tensor],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and the scales of a weight whose rows are its outputs."""
+    importance = hessian.diagonal() + _DAMPING * hessian.diagonal().mean() + 1e-20
+    scales = _scales(weight.unflatten(1, (-1, block)), importance.view(-1, block), representable)
+    order = importance.argsort(
+        descending=True, stable=True
+    )  # The last columns have none to make up for them.
+    damped = hessian[order][:, order].double()
+    damped.diagonal().copy_(importance[order])
+    passing = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(damped)), upper=True).float()
+    passing /= passing.diagonal()[:, None].clone()
+    rest, steps, places = weight.T[order], scales.T.contiguous(), order.tolist()
+    codes = torch.empty(rest.shape, dtype=torch.int8)
+    for start in range(0, len(rest), _COLUMNS):
+        part, end = rest[start : start + _COLUMNS], min(start + _COLUMNS, len(rest))
+        for index, column in enumerate(part):
+            step = steps[(place := places[start + index]) // block]
+            codes[place] = code = (column / step).round_().clamp_(_LEAST, _MOST)
+            column.addcmul_(code, step, value=-1)  # It is the column's error from here on.
+            part[index + 1 :].addr_(passing[start + index, start + index + 1 : end], column, alpha=-1)
+        rest[end:].addmm_(passing[start:end, end:].T, part, alpha=-1)
+    return codes.T.contiguous(), scales
+
+
+def _scales(
+    blocks: torch.Tensor, importance: torch.Tensor, representable: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """For each block, the step with the least error. A smaller one clips a few weights, but is finer."""
+    whole = torch.maximum(blocks.amax(2) / _MOST, blocks.amin(2) / _LEAST)
+    tried = torch.stack([representable(whole * share) for share in _SHRINKING])
+    errors = [
+        (
+            (blocks / step).round_().clamp_(_LEAST, _MOST).mul_(step).sub_(blocks).square_().mul_(importance)
+        ).sum(2)
+        for step in tried[..., None]
+    ]
+    return tried.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+
+
+def in_step(
+    module: fx.GraphModule,
+    samples: Sequence[Sequence[torch.Tensor]],
+    layers: Collection[fx.Node],
+    quantize: Callable[[fx.Node, torch.Tensor], torch.Tensor],
+) -> None:
+    """Call `quantize` with each layer and its Hessian, in the graph's order. It gives the rounded weight."""
+    runs = [Run(module, sample, keeps_outputs=False) for sample in samples]
+    with OwnDraws():
+        for node, *_ in progress.bar("Rounding weights", zip(*runs), total=None):
+            if node in layers:
+                x, weight = factors(node)
+                width = attribute(weight).shape[outputs_first(node)]
+                rows = torch.cat([run.read(x).reshape(-1, width) for run in runs]).nan_to_num(0, 0, 0)
+                sizes = rows.norm(dim=1, keepdim=True)
+                rows *= (_LARGEST_ROW * sizes.median() / sizes).nan_to_num(1).clamp(1e-3, 1)
+                rounded = quantize(node, rows.T @ rows)
+                for run in runs:
+                    run.values[node] = in_fp32(node, lambda n: rounded if n is weight else run.read(n))  # noqa: B023
