@@ -18,6 +18,7 @@ from ..ir.graph import written_arguments
 from ..ir.traits import Family, operator_traits
 
 _CHUNK = 2**18
+_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 #: A tensor core adds this many products exactly, and then rounds its accumulator.
 _TERMS_PER_ROUNDING = 8
 #: The root mean square of a rounding's relative error, in units of the format's epsilon.
@@ -60,6 +61,8 @@ FORMATS = {
 
 def round_to(tensor: torch.Tensor, format: Format) -> torch.Tensor:
     """The nearest values in `format`. Those too large for it keep their size, and lose only precision."""
+    if (half := _HALVES.get(format.name)) and (nearest := tensor.to(half).to(tensor.dtype)).sum().isfinite():
+        return nearest.contiguous()
     if tensor.numel() > _CHUNK:  # whole, the steps below would hold several copies of a large image
         flat = tensor.reshape(-1)
         rounded = torch.empty_like(flat)
@@ -152,7 +155,7 @@ class Rounding(private.TorchDispatchMode):
 
     def _round(self, tensor: torch.Tensor) -> torch.Tensor:
         rounded = round_to(tensor, self.format)
-        if self.seed is not None:
+        if self.seed is not None and not tensor.bfloat16().to(tensor.dtype).equal(tensor):
             # Whole numbers and the like are exact in any kernel, so their ties must stay ties.
             exact = (tensor.bfloat16() == tensor) | ~tensor.isfinite()
             shake = torch.rand(tensor.shape, generator=self._generator).to(tensor.device) * 4 - 2

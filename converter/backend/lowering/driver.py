@@ -106,6 +106,9 @@ def lower(
                     # The builder drops the layers that a pattern leaves unread.
                     better = patterns[node].lower(visible) if node in patterns and not failures else None
                     values[node] = _lower_node(node, visible) if better is None else better
+            except RuleError:
+                guards.settle()  # A size that the model has fixed makes shapes disagree, and this says so.
+                raise
             except Unsupported as error:
                 net.builder.take_errors()
                 failures.append(Failure(node, str(error), follows=_follows(node, values)))

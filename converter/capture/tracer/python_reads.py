@@ -13,11 +13,14 @@ from torch import fx
 
 from ...core.aliases import Raw
 from ...core.errors import CaptureError
+from ...ir.analysis.intervals import Intervals
 from ...ir.analysis.layout_dependence import contiguity, laid_out_by
+from ...ir.analysis.values import ancestors
 from ...ir.compat import private
-from ...ir.graph import SYMBOLIC, Symbolic
+from ...ir.graph import SYMBOLIC, Symbolic, val
 from ...ir.meta import Origin
 from ...ir.symbolic.shape_env import expression_of, from_data
+from ...ir.transforms.checkpoint import Tape
 from ..branches.explorer import PathExplorer
 from ..effects.abstract_text import AbstractText, TextWatcher, shown
 from ..effects.abstract_value import Reader, Site
@@ -136,7 +139,9 @@ class Reads:
             if type(value) in (list, tuple, torch.Size):
                 return (list if type(value) is list else tuple)(map(read, value))
             scalar = isinstance(value, torch.Tensor) and not value.ndim and value.dtype != torch.bool
-            return known if scalar and (known := self.shapes.value(value)) is not None else value
+            if scalar and (known := self.shapes.value(value)) is None:
+                known = _only_value(self.paths.tape, value)
+            return known if scalar and known is not None else value
 
         name = getattr(func, "__name__", "")
         if name not in _TAKING_SIZES and name not in _MADE_OF_SIZES:
@@ -188,6 +193,18 @@ class Reads:
         if (marked := self._marked(plain(number), frame)) is not None:
             return marked
         return repr({torch.SymInt: int, torch.SymFloat: float}.get(type(number), bool)(number))
+
+
+def _only_value(tape: Tape, x: torch.Tensor) -> int | None:
+    """For an integer whose range is one number, as that of `max(0, 1 - n)` is where `n` is positive."""
+    if (node := tape.node_of(x)) is None:
+        return None
+    tensors = [val(each) for each in ancestors([node]) if isinstance(val(each), torch.Tensor)]
+    if any(tensor.is_floating_point() or private.version(tensor) for tensor in tensors):
+        return None
+    with private.DisableTorchFunction(), private.disable_current_modes():
+        ends = Intervals(tape.value_of)(node).numbers
+    return int(ends.low) if ends.low == ends.high else None
 
 
 def _truth(x: torch.Tensor) -> Raw:

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from ...ir.analysis.alias import storage
 from ...ir.analysis.values import ancestors, evaluate, is_pure
 from ...ir.compat import private
-from ...ir.graph import SYMBOLIC, arguments, val, written_arguments
+from ...ir.graph import SYMBOLIC, arguments, called, val, written_arguments
 
 #: The methods that hand a tensor's values to Python.
 READS = {
@@ -69,7 +69,7 @@ class WeightValues:
         written = {
             storage(target)
             for node in nodes
-            for name in written_arguments(node.target)
+            for name in (written_arguments(node.target) if called(node) != "detach_" else ())
             for target in private.tree_leaves(val(arguments(node)[name]))
         }
         if any(

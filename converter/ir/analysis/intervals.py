@@ -130,7 +130,9 @@ def of_dtype(dtype: torch.dtype) -> Interval:
 class Intervals:
     """For the nodes of one graph, each worked out when it is first asked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, read: Callable[[fx.Node], torch.Tensor] = attribute) -> None:
+        """`read` gives the tensor of a constant."""
+        self._read = read
         self._known: dict[fx.Node, Interval] = {}
 
     def __call__(self, value: Any) -> Interval:
@@ -150,7 +152,7 @@ class Intervals:
             return self(result) if isinstance(result, (int, float, torch.SymInt)) else Interval()
         limits = of_dtype(result.dtype)
         if is_constant(node):
-            tensor = attribute(node)
+            tensor = self._read(node)
             usable = tensor.numel() and tensor.layout == torch.strided and not tensor.is_complex()
             return self([tensor.min().item(), tensor.max().item()]) if usable else limits
         if node.op != "call_function" or result.dtype is torch.bool or is_matrix(node):
@@ -275,6 +277,7 @@ def _rules(*rows: tuple[str, Callable[[Intervals, fx.Node], Interval | None]]) -
 _COUNT = Interval(0, math.inf)
 _ARANGE = (("start", 0), ("end", 0), ("step", 1))
 _WITHIN_OPERAND = {"clone", "amax", "amin", "mean", "masked_select", "dropout", "upsample_nearest2d"}
+_WITHIN_OPERAND |= {"lift_fresh_copy", "detach_"}  # a literal, in a trace
 _TWO_SOURCES = {"copy", "slice_scatter", "select_scatter"}
 _RULES = dict(
     _rules(

@@ -161,6 +161,8 @@ def _cut(node: fx.Node) -> tuple[int, Size, Size | None] | None:
     name = called(cutter)
     if name not in ("slice", "select") and traits(cutter).access is not Access.SPLIT:
         return None
+    if not isinstance(val(node), torch.Tensor):  # all the parts of a split
+        return None
     given, whole = arguments(cutter), val(cutter.args[0])
     dim = given["dim"] % whole.ndim
     if name == "unbind":

@@ -26,8 +26,14 @@ class Slots(CacheLayerMixin):
         super().__init__()
         self.keys, self.values, self.length, self.is_sliding = keys, values, length, is_sliding
         self.is_initialized = True
-        #: Transformers may leave out the mask for any other cache, and would then attend to empty slots.
-        self.is_compileable = isinstance(length, torch.Tensor)
+
+    @property
+    def is_compileable(self) -> bool:
+        """Transformers may leave out the mask for any other cache, and would then attend to empty slots.
+
+        In a trace it keeps the mask anyway, and would only branch on the number of tokens.
+        """
+        return isinstance(self.length, torch.Tensor) and not torch.compiler.is_exporting()
 
     def lazy_initialization(self, *states: torch.Tensor) -> None:
         pass

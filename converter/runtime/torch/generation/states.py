@@ -27,7 +27,7 @@ def with_states(tensors: Mapping[str, torch.Tensor], length: Raw, is_sliding: bo
 
 class States(LinearAttentionLayer):
     is_croppable = False
-    is_compileable = False
+    is_compileable = Slots.is_compileable
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], length: Raw) -> None:
         numbers = [int(number) for kind in tensors for number in re.findall(r"\d+", kind)]
