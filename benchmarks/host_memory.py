@@ -1,6 +1,6 @@
 """The host memory that converting a bf16 language model takes, for each of its parameters.
 
-    python -m benchmarks.host_memory [--weight-only int4] [--layers 4 12]
+    python -m benchmarks.host_memory [--weight-only int4] [--layers 6 14]
 
 Each size converts and verifies in a process of its own, on Linux. The figure is the peak of the anonymous
 memory of that process and its builder together. Mapped temporary files are left out, as the system can
@@ -58,7 +58,7 @@ def peak(layers: int, weight_only: str | None) -> tuple[int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weight-only")
-    parser.add_argument("--layers", type=int, nargs=2, default=(4, 12))
+    parser.add_argument("--layers", type=int, nargs=2, default=(6, 14))
     args = parser.parse_args()
     (few, less), (many, more) = (peak(layers, args.weight_only) for layers in args.layers)
     print(f"{few / 1e6:.0f}M parameters: {less / 1e9:.2f} GB. {many / 1e6:.0f}M: {more / 1e9:.2f} GB.")

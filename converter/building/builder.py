@@ -141,7 +141,7 @@ class Builder:
         """`data` is the network as it was read back. With that, TensorRT-RTX builds in a worker process."""
         errors, settings, recipe = self.take_errors(), self.options.builder, self.recipe(profiles)
         if self.backend.name == "rtx" and data is not None and not unwritable(data) and worker.is_possible():
-            plan, logged, found = self._in_worker(worker.Job(data, recipe, self.targets))
+            plan, logged, found, _ = self._in_worker(worker.Job(data, recipe, self.targets))
             errors += found
         else:
             label_layers(self.network, self.backend.trt)

@@ -17,6 +17,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..core import spill
@@ -39,6 +40,8 @@ class BuildResult(NamedTuple):
     plan: bytes | None
     logged: list[str]
     errors: list[str]
+    #: Where the worker has put a large plan instead.
+    plan_file: str = ""
 
 
 class Crash(Exception):
@@ -78,6 +81,9 @@ class _Worker:
                     show(answer)
             except (EOFError, OSError, pickle.UnpicklingError):
                 raise Crash(self.process.wait()) from None
+            if isinstance(answer, BuildResult) and answer.plan_file:
+                self.end()  # first, so that a large plan is never in memory twice
+                answer = answer._replace(plan=Path(answer.plan_file).read_bytes())
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -105,7 +111,7 @@ def run(job: Job, show: Callable[[str], object] = id) -> BuildResult:
     except BaseException:
         worker.end()
         raise
-    if len(result.plan or b"") < spill.LARGE_BYTES:
+    if len(result.plan or b"") < spill.LARGE_BYTES and not result.plan_file:
         _idle.append(worker)
     else:  # which gives its memory back
         worker.end()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import mmap
 import os
@@ -10,6 +11,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ..core import progress
@@ -39,7 +41,9 @@ def main() -> None:
     threading.Thread(target=listen, daemon=True).start()
     while True:
         try:
-            answer(_build(_unpacked(*jobs.get()), answer))
+            described, weights = jobs.get()
+            answer(_beside(weights, _build(_unpacked(described, weights), answer)))
+            del described, weights
         except ConversionError as error:
             answer(error)
 
@@ -51,6 +55,15 @@ def _unpacked(described: bytes, weights: Any) -> Job:
             whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         weights = [whole[start : start + size] for start, size in spans]
     return pickle.loads(described, buffers=weights)
+
+
+def _beside(weights: Any, result: BuildResult) -> BuildResult:
+    """Where the weights came in a file, the plan goes back in one, if there is room."""
+    if isinstance(weights, tuple) and result.plan is not None:
+        with contextlib.suppress(OSError):
+            Path(path := f"{weights[0]}.plan").write_bytes(result.plan)
+            return result._replace(plan=None, plan_file=path)
+    return result
 
 
 def _build(job: Job, show: Callable[[str], None]) -> BuildResult:

@@ -23,7 +23,7 @@ from ..ir.calling import structure
 from ..ir.compat import private
 from ..ir.graph import HALF_DTYPES
 from ..passes.evaluate import widen
-from .rounding import Rounding
+from .rounding import Rounding, widened
 
 Tensors = dict[str, torch.Tensor]
 _INDEXES = re.compile(r"aten\.(index|gather|(masked_)?scatter|_?embedding|take|put|_assert_async)")
@@ -106,7 +106,7 @@ class _WidenedOnRead(dict[str, torch.Tensor | None]):
         if (weight := super().__getitem__(name)) is None:
             return None
         with private.disable_current_modes():
-            return weight.detach().to(self._device, widen(weight.dtype))
+            return widened(weight.detach(), self._device)
 
     def items(self) -> Iterator[tuple[str, torch.Tensor | None]]:  # type: ignore[override]
         return ((name, self[name]) for name in self)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -59,9 +60,26 @@ FORMATS = {
 }
 
 
+#: The storages that hold a weight which was widened from half precision, with the dtype that it had.
+_WIDENED = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.dtype]()
+
+
+def widened(weight: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A weight in fp32 that is only read. Rounding it to its own precision is then skipped."""
+    if weight.dtype not in _HALVES.values():
+        return weight.to(device)
+    made = weight.to(device, torch.float32)
+    _WIDENED[made.untyped_storage()] = weight.dtype
+    return made
+
+
 def round_to(tensor: torch.Tensor, format: Format) -> torch.Tensor:
     """The nearest values in `format`. Those too large for it keep their size, and lose only precision."""
-    if (half := _HALVES.get(format.name)) and (nearest := tensor.to(half).to(tensor.dtype)).sum().isfinite():
+    if _WIDENED.get(tensor.untyped_storage()) is _HALVES.get(format.name, False):
+        return tensor
+    if (half := _HALVES.get(format.name)) and (
+        nearest := tensor.to(half).to(tensor.dtype, copy=True)
+    ).sum().isfinite():
         return nearest.contiguous()
     if tensor.numel() > _CHUNK:  # whole, the steps below would hold several copies of a large image
         flat = tensor.reshape(-1)
@@ -155,7 +173,7 @@ class Rounding(private.TorchDispatchMode):
 
     def _round(self, tensor: torch.Tensor) -> torch.Tensor:
         rounded = round_to(tensor, self.format)
-        if self.seed is not None and not tensor.bfloat16().to(tensor.dtype).equal(tensor):
+        if self.seed is not None and rounded is not tensor:
             # Whole numbers and the like are exact in any kernel, so their ties must stay ties.
             exact = (tensor.bfloat16() == tensor) | ~tensor.isfinite()
             shake = torch.rand(tensor.shape, generator=self._generator).to(tensor.device) * 4 - 2

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
+from ...core import spill
 from ...core.errors import InputError
 from ...ir import meta
 from ...ir.graph import (
@@ -168,6 +169,10 @@ def calibrated_int4(
         return DEQUANTIZE(*found[weight], torch.float32)
 
     gptq.in_step(module, samples, sizes, quantize)
+    # The graph keeps a byte for each code, which for a large model is better in a file.
+    parts = spill.mapped([codes.flatten().numpy().data for codes, *_ in found.values()])
+    for (weight, (codes, *rest)), part in zip(found.items(), parts or ()):
+        found[weight] = (torch.frombuffer(part, dtype=codes.dtype).view(codes.shape), *rest)
     return found
 
 
