@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
@@ -10,24 +11,26 @@ from torch import nn
 
 from ..backend import plugins
 from ..backend.support import Support
-from ..capture import Adapter, Profiles, as_module, as_python, private_copy, read_inputs
+from ..capture import Profiles, as_module, as_python, private_copy, read_inputs
 from ..core.aliases import Raw
 from ..core.errors import InputError
-from ..core.report import Verification
+from ..core.options import Options
+from ..core.program import Program
+from ..core.report import Report, Verification
 from ..core.spec import Generation, Input
 from ..ir.graph import without_autocast
 from ..passes.precision.images import Images
 from ..runtime.engine.pool import MAX_CONTEXTS
 from ..runtime.serialization import store
 from ..runtime.serialization.engine_cache import Cache
-from ..runtime.torch import attributes
 from ..runtime.torch.forward import initial_state
 from ..runtime.torch.language_model import LanguageModel
 from ..runtime.torch.module import TRTMethod, TRTModule
 from ..runtime.torch.opening import read_program, stand_in
 from ..verification.comparison import Comparison
-from . import pipeline
+from . import call_kinds, exported, pipeline
 from .options import parse_options
+from .standing_in import in_place_of
 
 _MODEL = ("model", "input_shape", "profiles")
 
@@ -66,11 +69,11 @@ def to_trt(
     """Convert `model` to a TensorRT engine, and check it against PyTorch. The model is left as it is.
 
     Args:
-        model: any module that `torch.export` can trace, a method of one, or an ONNX file (docs/onnx.md).
-        input_shape: a shape, a tensor or an `Input`; or a list (positional) or dict (keyword) of these.
-            It may also be what `record` gives, or a `Generation`. An ONNX file needs it for dynamic axes.
-        precision: "fp32", "fp16", "bf16", "int8" or "fp8". "auto" is that of the model's weights, which is
-            fp32 unless they were cast. What would overflow stays in fp32 (docs/precision.md).
+        model: a module, a method of one, an `ExportedProgram` or its .pt2 file, or an ONNX file
+        (docs/onnx.md). input_shape: a shape, a tensor or an `Input`; or a list (positional) or dict
+        (keyword) of these. It may also be what `record` gives, or a `Generation`. An ONNX file needs it
+        for dynamic axes. precision: "fp32", "fp16", "bf16", "int8" or "fp8". "auto" is that of the model's
+        weights, which is fp32 unless they were cast. What would overflow stays in fp32 (docs/precision.md).
         calibration: real inputs, as an iterable, `images(...)`, or the path of images, .npy files or an
             .npz. int8 and fp8 need them, and fp16 takes its ranges from them instead of from the example.
         weight_only: "int8", "int4", "fp8" or "fp4", to quantize only the weights of linear layers.
@@ -104,51 +107,69 @@ def to_trt(
         cache: a folder that keeps built engines, so that the same network is built once (docs/files.md).
     """
     options = parse_options({name: given for name, given in locals().items() if name not in _MODEL})
-    model, input_shape = as_module(model), _shapes(model, input_shape, profiles)
+    model, input_shape = _model_and_shapes(model, input_shape, profiles)
     route = _generation() if isinstance(input_shape, Generation) else _route(model)
     model = route.unwrapped(model) if isinstance(input_shape, Generation) else model
-    program = route.convert(model, input_shape, options)
-    if not isinstance(model, nn.Module):
-        return stand_in(program, {})
-    owner = model.owner if isinstance(model, Adapter) else model
-    program = program.with_metadata(attributes=attributes.describe(owner), bound_method=owner is not model)
-    return stand_in(program, attributes.outline(owner))
+    return in_place_of(model, call_kinds.convert(route.convert, model, input_shape, options))
 
 
 @without_autocast()
 def check(model: nn.Module | str | os.PathLike[str], input_shape: Raw = None, **options: Raw) -> Support:
     """Everything that `to_trt` with these options would refuse, found without building."""
-    input_shape = _shapes(model, input_shape, options.pop("profiles", None))
+    model, input_shape = _model_and_shapes(model, input_shape, options.pop("profiles", None))
     route = _generation() if isinstance(input_shape, Generation) else _route(model)
-    return route.check(as_module(model), input_shape, parse_options(options))
+    found = [route.check(model, *kind) for kind in call_kinds.each_kind(input_shape, parse_options(options))]
+    return next((support for support in found if not support.ok), found[0])
 
 
 @without_autocast()
 def compare(model: nn.Module, input_shape: Raw = None, **options: Raw) -> Comparison:
     """Each module's error under these options of `to_trt`, and where it first grows. Nothing is built."""
-    input_shape = _shapes(model, input_shape, options.pop("profiles", None))
+    model, input_shape = _model_and_shapes(model, input_shape, options.pop("profiles", None))
     if _route(model) is not pipeline:
         raise InputError("compare takes a PyTorch model and its input_shape, not an ONNX file.")
     route = _generation() if isinstance(input_shape, Generation) else pipeline
-    return route.compare(as_module(model), input_shape, parse_options(options))
+    return route.compare(model, input_shape, parse_options(options))
 
 
 @without_autocast()
 def verify(m: TRTModule, model: nn.Module | str | os.PathLike[str], input_shape: Raw = None) -> Verification:
     """Check a converted model against `model` on these inputs. A mismatch raises `VerificationError`."""
-    m, model = m.module if isinstance(m, TRTMethod) else m, as_module(model)
+    m = m.module if isinstance(m, TRTMethod) else m
+    model, input_shape = _model_and_shapes(model, input_shape, None)
     if isinstance(m, LanguageModel):
         return _generation().verify(m._loaded.program, model, input_shape, m.report)
     if not isinstance(m, TRTModule):
         raise InputError(f"verify takes the result of to_trt or load first, not a {type(m).__name__}.")
     if _route(model) is not pipeline:
         return _route(model).verify(m._loaded.program, model, input_shape, m.report.precision)
-    model = as_python(model)
-    program, inputs = m._loaded.program, read_inputs(model, input_shape)
-    inputs = inputs.named_as(program.main.calling)
-    inputs.state = dict(program.main.remembered)
-    inputs.tensors |= {name: Input(example=t, dtype=t.dtype) for name, t in initial_state(program).items()}
-    return pipeline.verify(program, private_copy(model), inputs, m.report)
+    model, whole = as_python(model), m._present_program()
+    checks = [
+        _verify(whole, model, kind, m.report) for kind, _ in call_kinds.each_kind(input_shape, Options())
+    ]
+    return max(checks, key=lambda each: each.error)
+
+
+def _verify(whole: Program, model: nn.Module, input_shape: Raw, report: Report) -> Verification:
+    """With the first method that takes a call of this structure."""
+    given, refusals = read_inputs(model, input_shape), []
+    for name, method in whole.methods.items():
+        try:
+            inputs = given.named_as(method.calling)
+        except InputError as error:
+            refusals.append(error)
+            continue
+        program, inputs.state = dataclasses.replace(whole, methods={name: method}), dict(method.remembered)
+        inputs.tensors |= {key: Input(example=t, dtype=t.dtype) for key, t in initial_state(program).items()}
+        return pipeline.verify(program, private_copy(model), inputs, report)
+    raise refusals[0]
+
+
+def _model_and_shapes(model: Raw, input_shape: Raw, profiles: Raw) -> tuple[Raw, Raw]:
+    if exported.is_exported(model):
+        model, own = exported.as_module(model)
+        input_shape = own if input_shape is None and profiles is None else input_shape
+    return as_module(model), _shapes(model, input_shape, profiles)
 
 
 def _shapes(model: Raw, input_shape: Raw, profiles: Raw) -> Raw:
@@ -188,4 +209,4 @@ def load(
         program = read_program(saved)
     plugins.register(program.engines)
     store.check_version(program, folder)
-    return stand_in(program, {}, cuda_graphs=cuda_graphs, max_contexts=max_contexts)
+    return stand_in(program, cuda_graphs=cuda_graphs, max_contexts=max_contexts)

@@ -50,6 +50,7 @@ from ..verification.randomness import Comparable, has_random_fills
 from ..verification.reference import Eager
 from ..verification.swapped import with_other_weights
 from .mends import working_mend
+from .standing_in import held_weights
 from .verify_downscaled import KeptEngines, smaller_input_shape
 
 
@@ -139,7 +140,12 @@ def _build_and_verify(
         program.constants, answers={"forward": dumps(calls)} if calls.calls else {}
     )
     program = dataclasses.replace(program, constants=constants)
-    return program.with_metadata(report=report.to_dict(), portable=options.portable)
+    return program.with_metadata(
+        report=report.to_dict(),
+        portable=options.portable,
+        held=held_weights(captured),
+        changing=(*captured.changing,),
+    )
 
 
 def _capture(model: nn.Module, input_shape: Raw, options: Options) -> Capture:

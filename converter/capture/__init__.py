@@ -10,7 +10,7 @@ from .effects.lift_state import initial_bytes
 from .effects.snapshot import restoring
 from .inputs.parse import WithCalls, as_input, bind, read_dtype, read_inputs, split_arguments
 from .inputs.profiles import Profiles
-from .inputs.record import record
+from .inputs.record import Recording, record
 from .inputs.spec import Inputs
 from .make_fx.cuda_on_cpu import on_cpu
 from .make_fx.source_location import user_line
@@ -32,6 +32,7 @@ __all__ = [
     "Inputs",
     "Profiles",
     "Reader",
+    "Recording",
     "WithCalls",
     "as_input",
     "as_it_is",

@@ -9,23 +9,28 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx, nn
 
-from ..core.errors import CaptureError, ConversionError
+from ..core.errors import CaptureError, ConversionError, InputError
 from ..core.ports import Port, Role
-from ..core.text import unique
+from ..core.text import dtype_name, unique
 from ..ir.compat import patches, private
 from ..ir.extensions import substitutes
 from ..ir.graph import attribute, called, is_constant, val, without_autocast
 from ..ir.guards import Guards
 from ..ir.signature import Signature, check_ports
+from ..ir.symbolic.shape_env import expression_of
 from .diagnostics.allocation_check import fit_to_memory
 from .diagnostics.explain import DataDependent, explain
 from .effects.lift_state import for_every_call, without_unread
 from .effects.side_effects import Effects
 from .effects.snapshot import Heap
+from .inputs.call_kind import CallKind
 from .inputs.examples import give_examples
+from .inputs.handed_on import handed_on
 from .inputs.parse import read_inputs
+from .inputs.record import Recording
 from .inputs.spec import Inputs
 from .make_fx.fake_trace import fake_trace
 from .make_fx.source_location import is_the_users
@@ -54,6 +59,48 @@ def capture(
     With `cold`, what the model has cached is computed from its weights again, as they may be swapped.
     """
     model = as_python(model)
+    calls = input_shape.only_kind() if isinstance(input_shape, Recording) else input_shape
+    captured = _capture_or_keep(model, calls, named, cold)
+    if isinstance(calls, CallKind):
+        _require_promotion(calls, captured.inputs)
+        if free := _no_sizes(captured):
+            calls.unbounded |= free
+            try:
+                return _capture_or_keep(model, calls, named, cold)
+            except CaptureError:  # Python needs each of its values, which only a range can give.
+                calls.unbounded -= free
+    return captured
+
+
+def _require_promotion(calls: CallKind, inputs: Inputs) -> None:
+    for name, tree in inputs.calling.tensor_trees().items():
+        if len(dtypes := calls.types[name]) > 1 and "number" not in tree and "promotes" not in tree:
+            raise InputError(
+                f"The recorded calls give {name!r} as {' and as '.join(sorted(map(dtype_name, dtypes)))}, "
+                f"and the "
+                "model may compute otherwise for each. Cast it before the call, or convert each kind by "
+                "itself."
+            )
+
+
+def _no_sizes(captured: Capture) -> set[str]:
+    """The recorded integers that were traced as sizes, although no shape depends on them."""
+    inputs, graph = captured.inputs, captured.graph.graph
+    found = set()
+    for name, node in zip(inputs.tensors, graph.find_nodes(op="placeholder")):
+        if inputs.calling.tensor_trees().get(name, {}).get("number") == "size":
+            own = expression_of(val(node).shape[0]).free_symbols
+            shaped = (val(other) for other in graph.nodes if other is not node and other.op != "output")
+            sizes = (size for x in private.tree_leaves([*shaped]) if torch.is_tensor(x) for size in x.shape)
+            found |= (
+                {name} if all(own.isdisjoint(expression_of(size).free_symbols) for size in sizes) else set()
+            )
+    return found
+
+
+def _capture_or_keep(
+    model: nn.Module, input_shape: Any, named: Callable[[nn.Module], list[str]] | None, cold: bool
+) -> Capture:
     inputs = read_inputs(model if (inner := private.compiled_module(model)) is None else inner, input_shape)
     original, model = model, private_copy(model, announce=True)
     model = without_caches(model, inputs) if cold else model
@@ -72,6 +119,8 @@ def _capture(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
         model, inputs, functools.partial(_checked_trace, model), _normalized_trace
     )
     wrapper = traced.wrapper
+    _allow_promotion(wrapper, inputs)
+    _allow_restated_defaults(model, inputs, traced)
     messages = add_checks(traced.module.graph, wrapper.found.guards, wrapper.found.assumed)
     module, written = normalize(traced.module)
     give_examples(module.graph, inputs)
@@ -100,7 +149,15 @@ def _capture(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
         inputs,
         wrapper.found.guards,
         frozenset(wrapper.found.weights_read),
+        changing=frozenset((*inputs.state, *(change.name for change in traced.effects.changes))),
     )
+
+
+def _allow_promotion(wrapper: Wrapper, inputs: Inputs) -> None:
+    trees, uses = inputs.calling.tensor_trees(), wrapper.found.questions.dtypes
+    for node, name in wrapper.found.inputs_by_node.items():
+        if name in trees and "number" not in trees[name] and uses.promotes(node):
+            trees[name]["promotes"] = True
 
 
 @dataclasses.dataclass
@@ -138,6 +195,22 @@ def _layout_matters(model: nn.Module, inputs: Inputs, wrapper: Wrapper, module: 
         )
     except ConversionError:
         return True
+
+
+def _allow_restated_defaults(model: nn.Module, inputs: Inputs, traced: _Traced) -> None:
+    """Accept the defaults of what `forward` hands its `**kwargs` to, if a trace with them is the same."""
+    calling, plain = inputs.calling, functools.cache(lambda: _computation(traced.module))
+    for defaults in handed_on(model):
+        defaults = {n: v for n, v in defaults.items() if n not in (*calling.arguments, *calling.defaults)}
+        trial = copy.deepcopy(calling)
+        trial.arguments |= {name: {"kind": "value", "value": value} for name, value in defaults.items()}
+        with contextlib.suppress(ConversionError):
+            module = (
+                defaults
+                and _trace_with(model, dataclasses.replace(inputs, calling=trial), traced.wrapper.aids)[1]
+            )
+            if module and _computation(module) == plain() and trial.result == calling.result:
+                calling.defaults |= defaults
 
 
 def _computation(module: fx.GraphModule) -> list[str]:

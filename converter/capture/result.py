@@ -26,6 +26,8 @@ class Capture:
     guards: Guards
     #: The weights whose values Python read during the trace.
     weights_read: frozenset[str] = frozenset()
+    #: The attributes that its calls write to.
+    changing: frozenset[str] = frozenset()
     #: What tuning arrived at, as `module_precision` takes it.
     pins: Mapping[str, str] = field(default_factory=dict)
     #: Calibration data that no scale was chosen on. The distance from the model is measured on it.

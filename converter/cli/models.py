@@ -11,7 +11,6 @@ import inspect
 import os
 import sys
 import warnings
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -19,12 +18,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ..api import exported
 from ..capture import as_python
 from ..core.aliases import Json, Raw
 from ..core.errors import ConversionError, InputError, warn
-from ..core.spec import Generation, Input
-from ..ir.compat import private
-from . import checkpoints, ultralytics, weights
+from ..core.spec import Generation
+from . import checkpoints, hub, ultralytics, weights
 from .examples import completed
 from .inputs import Typed, arrange
 
@@ -56,8 +55,8 @@ def load(args: argparse.Namespace, typed: list[Typed], arguments: dict[str, Raw]
         return Named(name, specs or None, {"preprocessing": steps})
     is_yolo = is_file and ultralytics.is_checkpoint(path)
     if path.suffix.lower() == ".pt2":
-        model, own = _exported(path)
-    elif not typed and args.max_tokens is None and not is_yolo:
+        model, own = exported.as_module(path)
+    elif not typed and args.max_tokens is None and not is_yolo and source != "hf":
         raise InputError("Give the model's input with --input, such as --input 1x3x224x224.")
     else:
         with _explained(f"Cannot create the model {name}"):
@@ -78,7 +77,9 @@ def load(args: argparse.Namespace, typed: list[Typed], arguments: dict[str, Raw]
     if is_yolo:
         spec = ultralytics.named_input(model, specs)
         return Named(model, [spec], metadata | {"ultralytics": ultralytics.header(model, spec)})
-    return Named(model, arrange(model, specs, token_ids=source == "hf") if specs else own, metadata)
+    if not specs:
+        return Named(model, hub.usual_inputs(model) if source == "hf" else own, metadata)
+    return Named(model, arrange(model, specs, token_ids=source == "hf"), metadata)
 
 
 @contextlib.contextmanager
@@ -99,9 +100,7 @@ def _from_library(
     except ImportError:
         raise InputError(f"{source}: models need a package: pip install {_LIBRARIES[source]}") from None
     if source == "hf":
-        name = os.path.expanduser(name)
-        architectures = library.AutoConfig.from_pretrained(name).architectures or ["AutoModel"]
-        return getattr(library, architectures[0], library.AutoModel).from_pretrained(name, **arguments)
+        return hub.load(os.path.expanduser(name), arguments)
     known = library.list_models() if source == "timm" else library.models.list_models()
     if name.partition(".")[0] not in known and ":" not in name:
         close = ", ".join(difflib.get_close_matches(name, known)) or "see its list_models()"
@@ -170,21 +169,6 @@ def _made(name: str, arguments: dict[str, Raw]) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} must give a torch.nn.Module, but gave a {type(model).__name__}.")
     return model
-
-
-def _exported(path: Path) -> tuple[nn.Module, Raw]:
-    """The module in a `.pt2` file, and the example inputs that it was saved with."""
-    if not zipfile.is_zipfile(path):
-        raise InputError(
-            f"{path} is missing, damaged or no exported program. Write it with torch.export.save."
-        )
-    with _explained(f"Cannot read {path}"), path.open("rb") as file:
-        program = torch.export.load(file)
-    args, kwargs = private.tree_map_only(int, lambda n: Input(value=n), program.example_inputs or ((), {}))
-    model = program.module()
-    # Its hook insists that each argument is passed as it was exported, by position or by keyword.
-    private.member(model, "_forward_pre_hooks").clear()
-    return model, {**dict(zip(inspect.signature(model.forward).parameters, args)), **kwargs}
 
 
 def _archived(path: Path) -> nn.Module:

@@ -228,6 +228,9 @@ class Constants:
     weights: dict[str, bytes] = field(default_factory=dict, repr=False)
     #: For each method of a portable model, some calls with PyTorch's answers (see `runtime/portable/`).
     answers: dict[str, bytes] = field(default_factory=dict, repr=False)
+    #: The safetensors bytes of the model's weights that no engine holds, such as those of a child that
+    #: `forward` never calls.
+    other_weights: bytes = field(default=b"", repr=False)
 
 
 @dataclass(frozen=True)
@@ -251,6 +254,14 @@ class Metadata:
     preprocessing: Json = None
     #: For a model of Ultralytics, the header of its `.engine` files.
     ultralytics: Json = None
+    #: During a conversion: the weights that the engines have built in, and the attributes that calls write
+    #: to.
+    held: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    changing: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    #: Its class and its layers (see `runtime/torch/outline.py`).
+    outline: Json = field(default=None, repr=False)
+    #: For each LoRA layer, the scaling of each adapter that the engine computes.
+    adapters: dict[str, Json] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

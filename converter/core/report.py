@@ -267,6 +267,8 @@ class Report(Growing):
     portable: str | None = None
     saved_calls: int = 0
     checked_on: str | None = None
+    #: How many structures of call it takes. Each has engines, and so weights, of its own.
+    call_kinds: int = 1
 
     @property
     def title(self) -> str:
@@ -311,6 +313,7 @@ class Report(Growing):
             ("layers", f"{self.layers:,}"),
             ("kernels", totals(self.kernels) if self.kernels else ""),
             ("weights", memory(self.weight_bytes)),
+            ("", f"each of the {self.call_kinds} kinds of call holds its own copy" * (self.call_kinds > 1)),
             ("", "" if self.weight_budget is None else f"streamed beyond {memory(self.weight_budget)}"),
             ("swappable", memory(self.swappable_bytes) if self.swappable_bytes else ""),
             ("activations", memory(self.activation_bytes)),

@@ -32,25 +32,28 @@ class Input:
     engine is tuned for, defaults to the example's shape, else to `max`). `example` is a real tensor to
     check the conversion with, which token ids and masks need. `axes={0: "batch"}` names dynamic axes;
     axes of one name are equal across inputs. `multiple_of={2: 32}` lets an axis take only multiples.
-    `value` is an argument that is not a tensor.
+    `value` is an argument that is not a tensor. With `varies=True` it is a number that each call may
+    change; an integer that the model uses as a size needs its `min` and `max` too.
     """
 
     #: For an `Input` that an earlier release has pickled.
     multiple_of: Mapping[int, int] = types.MappingProxyType({})
+    varies = False
 
     def __init__(
         self,
         shape: Sequence[int] | None = None,
         *,
-        min: Sequence[int] | None = None,
+        min: Sequence[int] | int | None = None,
         opt: Sequence[int] | None = None,
-        max: Sequence[int] | None = None,
+        max: Sequence[int] | int | None = None,
         dtype: Raw = None,
         name: str | None = None,
         example: Raw = None,
         axes: Mapping[int, str] | None = None,
         multiple_of: Mapping[int, int] | None = None,
         value: Raw = UNSET,
+        varies: bool = False,
     ) -> None:
         self.dtype, self.name, self.example, self.value = dtype, name, example, value
         self.min: tuple[int, ...] = ()
@@ -58,6 +61,9 @@ class Input:
         self.max: tuple[int, ...] = ()
         self.axes: dict[int, str] = {}
         self.multiple_of = {}
+        if varies:
+            self._set_varying(min, max)
+            min = max = None
         if value is not UNSET:
             if any(given is not None for given in (shape, min, opt, max, dtype, example, axes, multiple_of)):
                 raise InputError("Input(value=...) is not a tensor: it takes no shape, dtype or example.")
@@ -69,6 +75,17 @@ class Input:
         self._set_shapes(shape, min, opt, max)
         self._set_axes(axes or {})
         self._set_multiples(multiple_of or {})
+
+    def _set_varying(self, low: Raw, high: Raw) -> None:
+        if not is_size(self.value) and not isinstance(self.value, float):
+            raise InputError(
+                f"varies=True is for a number, as in Input(value=0.7, varies=True), not {self.value!r}."
+            )
+        self.varies = True
+        if low is not None or high is not None:
+            if not all(map(is_size, (low, self.value, high))) or not 0 <= low <= int(self.value) <= high:
+                raise InputError("A size that varies takes whole numbers, with 0 <= min <= value <= max.")
+            self.min, self.opt, self.max = (int(low),), (int(self.value),), (int(high),)
 
     def _set_shapes(self, shape: Raw, low: Raw, opt: Raw, high: Raw) -> None:
         own = None if self.example is None else tuple(self.example.shape)
@@ -119,7 +136,7 @@ class Input:
 
     def __repr__(self) -> str:
         if self.value is not UNSET:
-            return f"Input(value={self.value!r})"
+            return f"Input(value={self.value!r}{', varies=True' * self.varies})"
         if self.min == self.max:
             return f"Input(shape={self.opt})"
         return f"Input(min={self.min}, opt={self.opt}, max={self.max})"

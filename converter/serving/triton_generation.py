@@ -51,7 +51,7 @@ class GeneratingModel:
         self._most = generation_config.most_rows(program)[0]
         self._tokenizer = text.from_pretrained(folder / text.FOLDER)
         with cuda_torch.cuda.device(self._device):
-            self._model = stand_in(program, {}, max_contexts=1)
+            self._model = stand_in(program, max_contexts=1)
             self._batch = RunningBatch(decoding := self._model.decoding())
             self._longest = decoding.layout.max_tokens
             self._batch.join(

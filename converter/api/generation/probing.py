@@ -157,7 +157,7 @@ def _whole_streams(model: Raw, length: int) -> dict[str, tuple[str, list[int]]]:
 
 def _item_sizes(towers: Mapping[str, Tensors]) -> tuple[dict[str, list[Raw]], dict[str, int]]:
     """`CacheLayout.fixed` and `rows`. A few integers for each item are its size, which Python reads."""
-    fixed, rows = {}, {}
+    fixed, rows = dict[str, list[Raw]](), dict[str, int]()
     for given in towers.values():
         sizes = {n: x for n, x in given.items() if x.dtype is torch.int64 and x.ndim == 2 and x.shape[1] <= 3}
         count = len(next(iter((sizes or given).values())))

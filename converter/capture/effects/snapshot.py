@@ -21,6 +21,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import sympy
 import torch
 from torch import nn
 
@@ -29,6 +30,7 @@ from ...core.text import unique
 from ...ir.analysis.alias import storage
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC
+from ...ir.symbolic.arithmetic import operation_of
 from . import containers
 from .abstract_value import AbstractValue
 from .containers import ABSENT, ContainerAdapter
@@ -307,6 +309,8 @@ def same(a: Raw, b: Raw) -> bool:
         return True
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
         return storage(a) is not None and storage(a) == storage(b) and _view(a) == _view(b)
+    if type(a) is float and isinstance(b, torch.SymFloat):
+        return _cancels_to(a, b.node.expr)
     if type(a) is not type(b):
         return False
     if isinstance(a, tuple):
@@ -314,6 +318,12 @@ def same(a: Raw, b: Raw) -> bool:
     return (type(a) in _ATOMS or isinstance(a, (numbers.Number, *SYMBOLIC))) and (
         a == b if isinstance(a, (str, bytes)) else repr(a) == repr(b)
     )
+
+
+def _cancels_to(number: float, expression: sympy.Expr) -> bool:
+    """Whether it is `number` but for rounding, as a LoRA's scaling is after `*= scale` and `/= scale`."""
+    plain = expression.replace(lambda e: operation_of(e).name == "div", lambda e: e.args[0] / e.args[1])
+    return bool(plain.is_number and abs(plain - number) <= 1e-12 * abs(number))
 
 
 def memoized(cache: Raw) -> list[object]:

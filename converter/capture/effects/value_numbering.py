@@ -25,6 +25,7 @@ given = torch.ops.trt_converter_calls.given.default
 
 #: What these make for a size starts with what they make for any smaller size.
 _EXTENDING = {"arange", "zeros", "ones", "empty", "full", "eye", "new_zeros", "new_ones", "reshape", "expand"}
+_LIKE = ("full_like", "ones_like")
 _BY_POSITION = {"triu", "tril", "repeat", "repeat_interleave", "embedding"}
 _PRODUCTS = {"outer", "einsum", "matmul", "mm", "bmm", "linear"}
 _MOVES = (Access.POINTWISE, Access.PERMUTE, Access.BROADCAST, Access.STACK, Access.CONCAT)
@@ -43,6 +44,9 @@ class ValueNumbering:
         self._calls: dict[fx.Node, int] = {}
         call = 0
         for node in graph.nodes:
+            if called(node) in ("new_full", "new_ones", "new_zeros"):  # which read only their operand's dtype
+                maker = getattr(torch.ops.aten, called(node).removeprefix("new_")).default
+                node.target, node.args, node.kwargs = maker, node.args[1:], {"dtype": val(node).dtype}
             self._calls[node] = call = node.args[1] if node.target is given and node.args[1] >= 0 else call
 
     def fold(self) -> None:
@@ -86,6 +90,9 @@ class ValueNumbering:
                 key = self._size(val(node))
             elif called(node) in ("zeros", "new_zeros", "zeros_like") and self._has_own_shape(node):
                 key = "zeros", val(node).dtype, *map(self._size, val(node).shape)
+            elif called(node) in _LIKE and self._has_own_shape(node):
+                filling = fx.map_arg(arguments(node).get("fill_value"), numbers.__getitem__)
+                key = called(node), repr(filling), val(node).dtype, *map(self._size, val(node).shape)
             else:
                 key = call_key(node.target, *fx.map_arg((node.args, node.kwargs), numbers.__getitem__))
                 if is_random(node):

@@ -22,6 +22,7 @@ from ...core.units import host_memory
 from ...ir.calling import structure
 from ...ir.calling.convention import LITERALS, Calling, describe_default, positional_names
 from ...ir.calling.structure import Tree
+from .call_kind import CallKind
 from .profiles import Profiles, joined
 from .record import Recording
 from .spec import Inputs
@@ -68,7 +69,8 @@ def bind(signature: inspect.Signature, input_shape: Any, float_dtype: torch.dtyp
 
 
 def _bind(signature: inspect.Signature, input_shape: Any, float_dtype: torch.dtype) -> Inputs:
-    recorded = isinstance(input_shape, Recording)
+    input_shape = input_shape.only_kind() if isinstance(input_shape, Recording) else input_shape
+    recorded = isinstance(input_shape, CallKind)
     args, kwargs, spec_of = input_shape.arguments() if recorded else (*split_arguments(input_shape), as_input)
     try:
         signature.bind(*args, **kwargs)
@@ -81,7 +83,7 @@ def _bind(signature: inspect.Signature, input_shape: Any, float_dtype: torch.dty
     parameters = positional_names(signature, len(args))
     defaults = {p.name: p.default for p in signature.parameters.values() if isinstance(p.default, LITERALS)}
 
-    tensors: dict[str, Input] = {}
+    tensors, numbers = dict[str, Input](), dict[str, str]()
 
     def name_leaf(value: Any, path: structure.Path) -> str | None:
         spec = spec_of(value)
@@ -90,6 +92,10 @@ def _bind(signature: inspect.Signature, input_shape: Any, float_dtype: torch.dty
         if spec.name in tensors:
             raise InputError(f"Two inputs are named {spec.name!r}. Give each a name of its own.")
         name = spec.name or unique("_".join(map(str, path)), tensors)
+        if spec.varies:
+            numbers[name] = "size" if spec.max else "int" if is_size(spec.value) else "float"
+            example = structure.number_as_tensor(spec.value, numbers[name], path)
+            spec = Input(min=spec.min or None, max=spec.max or None, example=example, axes=spec.axes)
         tensors[name] = _typed(name, spec, float_dtype)
         return name
 
@@ -104,13 +110,17 @@ def _bind(signature: inspect.Signature, input_shape: Any, float_dtype: torch.dty
         if unused and (default := describe_default(parameter.default)) is not UNSET:
             defaults[name] = default
     calling = Calling(parameters, len(args), arguments, defaults)
-    return Inputs(calling, tensors, {}, recorded=list(input_shape) if recorded else [])
+    for name, kind in numbers.items():
+        calling.tensor_trees()[name]["number"] = kind
+    return Inputs(
+        calling, tensors, {}, recorded=list(map(calling.with_numbers, input_shape)) if recorded else []
+    )
 
 
 def split_arguments(input_shape: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The positional and keyword arguments that `input_shape` gives."""
     if isinstance(input_shape, Generation):
-        raise InputError("Only to_trt and check take a Generation.")
+        raise InputError("This function takes no Generation.")
     if _is_shape(input_shape) or isinstance(input_shape, (torch.Tensor, np.ndarray, Input)):
         return (input_shape,), {}
     if isinstance(input_shape, Mapping):
@@ -138,7 +148,7 @@ class _LiteralList(list[Any]):
 
 
 def _unwrap_values(value: Any, literal: bool = False) -> Any:
-    if isinstance(value, Input) and value.value is not UNSET:
+    if isinstance(value, Input) and value.value is not UNSET and not value.varies:
         return _unwrap_values(value.value, literal=True)
     if type(value) is dict:
         return {key: _unwrap_values(item, literal) for key, item in value.items()}

@@ -74,6 +74,9 @@ class Inputs:
         """These inputs under the names that they have in a saved `Calling`, whose layout they must fit."""
         other = Calling(**calling)
         tensors = self.calling.call(lambda *args, **kwargs: other.tensors(args, kwargs), self.tensors)
+        for name in other.numbers:  # which may have been given as a plain number
+            if isinstance(example := tensors[name], torch.Tensor):
+                tensors[name] = Input(example=example, dtype=example.dtype)
         return Inputs(other, tensors, self.axes)
 
     def bindings(self) -> tuple[Binding, ...]:

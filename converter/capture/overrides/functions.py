@@ -17,8 +17,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from ...ir.analysis.layout_dependence import contiguity, view_condition
 from ...ir.compat import private
 from ...ir.extensions import trace_as
-from ...ir.graph import SYMBOLIC, smallest, statically_known, val
+from ...ir.graph import SYMBOLIC, called, smallest, statically_known, val
 from ...ir.symbolic.shape_env import ShapeOracle, expression_of, from_data
+from ...ir.traits import only_copies
 from . import autograd, packed_sequence
 from .fft import frequencies, istft, to_length
 from .interpolate import interpolate
@@ -67,7 +68,17 @@ _instead_of(_DATA.__get__)(lambda x: x.detach())
 
 @_instead_of(_DATA.__set__)
 def _set_data(x: torch.Tensor, value: torch.Tensor) -> None:
-    raise NotImplementedError("An assignment to .data leaves no trace. Use copy_, or a new variable.")
+    """As a write in place. The two differ only for an earlier view, which would see that write."""
+    node = get_proxy_slot(x, get_proxy_mode().tracer, None, lambda slot: slot.proxy.node)
+    # State is given to the model as a clone.
+    is_weight = node is not None and (node.op == "placeholder" or called(node) == "clone")
+    if not is_weight or any(map(only_copies, node.users)) or x.shape != value.shape or x.dtype != value.dtype:
+        raise NotImplementedError(
+            "An assignment to .data converts only for a weight of the same shape that no view is taken of. "
+            "Use copy_, or a new variable."
+        )
+    with torch.no_grad():
+        x.copy_(value)
 
 
 @_instead_of(torch.Tensor.contiguous)

@@ -112,6 +112,8 @@ class TracingMode(TorchFunctionMode):
             meta.WIDENED.set(node, self.device.autocast_off)
             if func in _CASTS:
                 meta.CAST_BACK.set(node, self.dtypes.passed_by(frame))
+        if is_the_users(frame.f_code.co_filename):
+            self.reads.questions.dtypes.note(func, args, kwargs, result, self.paths.tape.node_of)
         return bool(result) if func in ON_VALUES else result
 
 

@@ -25,6 +25,7 @@ from ..branches.explorer import PathExplorer
 from ..effects.abstract_text import AbstractText, TextWatcher, shown
 from ..effects.abstract_value import Reader, Site
 from ..make_fx.source_location import asked_by_model, is_the_users, line_of
+from .promotion import DtypeUses
 from .shape_tensors import ShapeTensors
 from .weight_values import READS
 
@@ -85,12 +86,17 @@ class Questions:
     texts: dict[Site, Reader] = field(default_factory=dict)
     #: For each input, the lines that ask whether something is contiguous whose layout follows from it.
     layouts: dict[fx.Node, list[Origin]] = field(default_factory=dict)
+    dtypes: DtypeUses = field(default_factory=DtypeUses)
 
 
 class Reads:
     def __init__(self, paths: PathExplorer, questions: Questions) -> None:
         self.paths, self.shapes, self.questions = paths, ShapeTensors(paths.tape), questions
-        self.watcher = TextWatcher()
+        self.start_run()
+
+    def start_run(self) -> None:
+        """The model is run once for each arm."""
+        self.watcher, self.compared = TextWatcher(), dict[object, torch.SymBool]()
 
     def call(
         self, func: Callable[..., Raw], args: Sequence[Raw], kwargs: Mapping[str, Raw], frame: types.FrameType
@@ -183,8 +189,20 @@ class Reads:
         # false.
         if not self.paths.values and expression_of(b) != a.node.expr:
             return NotImplemented
+        # Within an arm of `if scale == 1:`, the same question has the same answer, and is no further branch.
+        key = (
+            "eq" if name == "ne" else name,
+            a.node.expr,
+            expression_of(b) if isinstance(b, SYMBOLIC) else float(b),
+        )
+        if (
+            key in self.compared
+            and (known := self.paths.region().decide(self.compared[key].node.expr)) is not None
+        ):
+            return known != (name == "ne")
         left, right = (torch.scalar_tensor(number, dtype=torch.float32) for number in (a, b))
-        return _truth(getattr(torch, name)(left, right))
+        self.compared[key] = truth = _truth(getattr(torch, key[0])(left, right))
+        return torch.sym_not(truth) if name == "ne" else truth
 
     def text_of(self, plain: Callable[[Symbolic], str], number: Symbolic) -> str:
         """A size as text. Unless that is only for a message, it is a number that Python needs."""

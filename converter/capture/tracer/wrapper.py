@@ -22,7 +22,6 @@ from ...ir.graph import SYMBOLIC
 from ...ir.guards import Guards
 from ...ir.meta import Origin
 from ..branches.explorer import PathExplorer
-from ..effects.abstract_text import TextWatcher
 from ..effects.abstract_value import AbstractValue, Site
 from ..effects.call_invariance import Calls
 from ..effects.side_effects import Effects, call, undoing
@@ -59,6 +58,7 @@ class _Findings:
     questions: Questions
     #: By the name of an input, the lines that ask whether it is contiguous.
     asks_layout: dict[str, list[Origin]] = dataclasses.field(default_factory=dict)
+    inputs_by_node: dict[Any, str] = dataclasses.field(default_factory=dict)
     weights_read: set[str] = dataclasses.field(default_factory=set)
     assumed: Places = dataclasses.field(default_factory=dict)
     outputs: list[str] = dataclasses.field(default_factory=list)
@@ -100,7 +100,7 @@ class Wrapper(nn.Module):
 
         def run() -> tuple[Any, str]:
             assigns: list[Json] = []
-            mode.reads.watcher = TextWatcher()
+            mode.reads.start_run()
             with (
                 undoing(self.model, self.found.effects, dynamic=bool(inputs.axes)),
                 mode.reads.watcher.installed(),
@@ -125,6 +125,7 @@ class Wrapper(nn.Module):
             inputs.calling.require_contiguous(
                 names[node], paths.layouts.inputs[node], node in paths.layouts.at_start
             )
+        self.found.inputs_by_node = names
         asked = self.found.questions.layouts
         self.found.asks_layout = {
             names[n]: asked[n] for n in (asked.keys() & names) - paths.layouts.inputs.keys()

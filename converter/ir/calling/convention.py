@@ -68,8 +68,28 @@ class Calling:
 
     def require_contiguous(self, name: str, place: object, at_start: bool = False) -> None:
         """Have each call check that this input is contiguous, which the model's line at `place` relies on."""
-        for tree in self.arguments.values():
-            structure.require_contiguous(tree, name, {"source": str(place), "at_start": at_start})
+        if name in (trees := self.tensor_trees()):
+            trees[name]["contiguous"] = {"source": str(place), "at_start": at_start}
+
+    def tensor_trees(self) -> dict[str, Tree]:
+        """By name, the tree of each tensor among the arguments."""
+        return {
+            leaf["name"]: leaf for tree in self.arguments.values() for leaf in structure.tensor_trees(tree)
+        }
+
+    def with_numbers(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Inputs by name, with the engine's tensor for each Python number."""
+        kinds = {name: tree["number"] for name, tree in self.tensor_trees().items() if "number" in tree}
+        plain = {name for name in kinds if isinstance(given.get(name), (int, float))}
+        return {
+            **given,
+            **{name: structure.number_as_tensor(given[name], kinds[name], (name,)) for name in plain},
+        }
+
+    @property
+    def numbers(self) -> list[str]:
+        """The tensors that stand for Python numbers."""
+        return [name for name, tree in self.tensor_trees().items() if "number" in tree]
 
     def signature(self) -> inspect.Signature:
         """The converted arguments, as far as Python can name them."""

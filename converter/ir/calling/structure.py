@@ -1,7 +1,8 @@
 """Nested arguments and results as JSON trees whose leaves are named tensors and literals.
 
 A tree is a dict with a "kind":
-    tensor  "name", and "contiguous" if the model depends on its strides
+    tensor  "name", and "contiguous" if the model depends on its strides; "promotes" if a narrower dtype may
+            be cast; "number" if Python has a "float" or an "int" for it, or its length as a "size"
     value   "value": null, a boolean, a number or a string; "dropped" if it stands for unwanted results
     torch   "name": a dtype
     device  wherever the tensors are
@@ -28,6 +29,7 @@ from typing import Any
 import torch
 
 from ...core.errors import InputError
+from ...core.spec import Input
 from ...core.text import dtype_name
 
 Tree = dict[str, Any]
@@ -36,8 +38,10 @@ Path = tuple[str | int, ...]
 #: Classes met in this process, so that local ones, which cannot be imported, are found again.
 _SEEN: dict[str, type] = {}
 #: A saved file may have these imported. Any other class is used only if its module is already loaded.
-_IMPORTABLE = ("collections", "torch", "torchvision", "transformers", "diffusers")
+IMPORTABLE = ("collections", "torch", "torchvision", "transformers", "diffusers", "peft", "timm")
 _MAX_DEPTH = 32
+#: The largest Python integer that is passed as the length of a tensor.
+MAX_SIZE = 2**24
 #: For each kind of tree, the keys that it must have and their types.
 _KEYS: dict[str, dict[str, type]] = {
     **{kind: {"name": str} for kind in ("tensor", "torch", "enum")},
@@ -102,13 +106,16 @@ def build(tree: Tree, tensors: Mapping[str, Any]) -> Any:
     """The value that `tree` describes, with these tensors as its leaves."""
     kind = tree["kind"]
     if kind == "tensor":
-        return tensors[tree["name"]]
+        found = tensors[tree["name"]]
+        if "number" not in tree or not isinstance(found, torch.Tensor):
+            return found
+        return found.shape[0] if tree["number"] == "size" else found.item()
     if kind == "value":
         return tree["value"]
     if kind == "torch":
         return getattr(torch, tree["name"])
     if kind == "device":
-        return next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
+        return next((t.device for t in tensors.values() if isinstance(t, torch.Tensor)), torch.device("cpu"))
     if kind == "generator":
         return torch.Generator()
     cls = _find_class(tree["class"]) if "class" in tree else None
@@ -155,6 +162,8 @@ def match(tree: Tree, value: Any, tensors: dict[str, Any], path: Path) -> None:
         return
     if tree["kind"] == "tensor":
         tensors[tree["name"]] = value
+        if "number" in tree and not isinstance(value, Input):
+            tensors[tree["name"]] = number_as_tensor(value, tree["number"], path)
         if "contiguous" in tree and isinstance(value, torch.Tensor):
             _check_contiguous(value, tree["contiguous"], path)
     elif "items" in tree:
@@ -168,18 +177,31 @@ def match(tree: Tree, value: Any, tensors: dict[str, Any], path: Path) -> None:
             match(item, items[key], tensors, (*path, key))
     elif isinstance(value, torch.Tensor) or not _same(describe(value, lambda *_: None, path), tree):
         now = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+        varying = ", or with Input(value=..., varies=True)" * (type(tree.get("value")) in (int, float))
         raise InputError(
             f"{_path_text(path)} was {build(tree, {})!r} when the model was converted, and that is built "
-            f"into the engine; it cannot be {now}. Convert again with the new value, or pass it as a tensor."
+            f"into the engine; it cannot be {now}. Convert again with the new value{varying}."
         )
 
 
-def require_contiguous(tree: Tree, name: str, layout: Tree) -> None:
-    """Have `match` refuse other strides for a tensor. `layout` has the line at fault as its "source"."""
-    if tree["kind"] == "tensor" and tree["name"] == name:
-        tree["contiguous"] = layout
+def number_as_tensor(value: Any, kind: str, path: Path) -> torch.Tensor:
+    """What an engine takes for a Python number that varies."""
+    value = value.item() if isinstance(value, torch.Tensor) and not value.ndim else value
+    wanted: Any = numbers.Real if kind == "float" else numbers.Integral
+    if not isinstance(value, wanted) or (kind == "size" and not 0 <= int(value) <= MAX_SIZE):
+        what = {"float": "a number", "int": "a whole number", "size": "a size"}[kind]
+        raise InputError(f"{_path_text(path)} must be {what}, not {value!r}.")
+    if kind == "size":
+        return torch.zeros(int(value), dtype=torch.bool)
+    return torch.tensor(value, dtype=torch.float32 if kind == "float" else torch.int64)
+
+
+def tensor_trees(tree: Tree) -> Iterator[Tree]:
+    """Those of its tensors, in order."""
+    if tree["kind"] == "tensor":
+        yield tree
     for _, item in tree.get("items", ()):
-        require_contiguous(item, name, layout)
+        yield from tensor_trees(item)
 
 
 def _check_contiguous(tensor: torch.Tensor, layout: Tree, path: Path) -> None:
@@ -197,10 +219,7 @@ def _same(a: Tree, b: Tree) -> bool:
 
 def leaves(tree: Tree) -> Iterator[str]:
     """The names of the tensors in `tree`, in order."""
-    if tree["kind"] == "tensor":
-        yield tree["name"]
-    for _, item in tree.get("items", ()):
-        yield from leaves(item)
+    return (leaf["name"] for leaf in tensor_trees(tree))
 
 
 def is_tree(tree: object) -> bool:
@@ -231,7 +250,7 @@ def _find_class(name: str) -> Any:
     if name not in _SEEN:
         module, _, qualified = name.partition(":")
         found: Any = sys.modules.get(module)
-        if found is None and module.partition(".")[0] in _IMPORTABLE and "__" not in module:
+        if found is None and module.partition(".")[0] in IMPORTABLE and "__" not in module:
             try:
                 found = importlib.import_module(module)
             except ImportError:

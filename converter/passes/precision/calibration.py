@@ -117,7 +117,9 @@ def _tensors(item: Raw, inputs: Inputs) -> tuple[dict[str, Raw], str]:
     if isinstance(item, Mapping):
         given, extra = dict(item), [key for key in item if key not in trees and key not in inputs.tensors]
         if inputs.tensors.keys() <= given.keys():
-            return {name: given[name] for name in inputs.tensors}, ", ".join(map(repr, extra))
+            return inputs.calling.with_numbers({name: given[name] for name in inputs.tensors}), ", ".join(
+                map(repr, extra)
+            )
     else:
         values = item if isinstance(item, (list, tuple)) else [item]
         given, extra = dict(zip(trees, values)), list(range(len(trees), len(values)))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class Images:
     files: tuple[Path, ...]
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
+    transform: Callable[[Raw], Raw] | None = None
 
     def items(
         self, specs: Mapping[str, Input], model: nn.Module | None
@@ -34,12 +36,15 @@ class Images:
         name = _image_input(specs)
         spec, others = specs[name], {key: other.example for key, other in specs.items() if key != name}
         batch, own = spec.opt[:-3], own_preprocessing(model)
-        steps = preprocessing(own, self.mean, self.std, name, dtype_name(spec.dtype), spec.opt)
+        prepare = functools.partial(self._transformed, spec)
+        if self.transform is None:
+            steps = preprocessing(own, self.mean, self.std, name, dtype_name(spec.dtype), spec.opt)
+            prepare = functools.partial(prepared, shape=spec.opt, steps=steps)
         rows: list[torch.Tensor] = []
         unreadable: list[str] = []
         for file in self.files:
             try:
-                rows.append(torch.from_numpy(prepared(file, spec.opt, steps)).to(spec.dtype))
+                rows.append(torch.as_tensor(prepare(file)).to(spec.dtype))
             except (OSError, ValueError, SyntaxError):
                 unreadable.append(str(file))
             if rows and (len(rows) == (batch or [1])[0] or file == self.files[-1]):
@@ -51,9 +56,31 @@ class Images:
         if unreadable:
             warn(f"Left out {plural(len(unreadable), 'damaged calibration image')}, such as {unreadable[0]}.")
 
+    def _transformed(self, spec: Input, file: Path) -> torch.Tensor:
+        from PIL import Image, ImageOps
+
+        assert self.transform is not None
+        with Image.open(file) as opened:
+            picture = ImageOps.exif_transpose(opened).convert("RGB")
+        try:
+            made = torch.as_tensor(self.transform(picture))
+        except Exception as error:
+            raise InputError(f"transform= must make a tensor or an array of {file}: {error!r}") from error
+        if made.shape[-3:] != spec.opt[-3:] or made.is_floating_point() != spec.dtype.is_floating_point:
+            raise InputError(
+                f"transform= gives {dtype_name(made.dtype)} {tuple(made.shape)} for {file}, and each image "
+                f"of the model's input is {dtype_name(spec.dtype)} {spec.opt[-3:]}."
+            )
+        return made
+
 
 def images(
-    folder: str | os.PathLike[str], *, mean: Raw = None, std: Raw = None, count: int = COUNT
+    folder: str | os.PathLike[str],
+    *,
+    mean: Raw = None,
+    std: Raw = None,
+    count: int = COUNT,
+    transform: Callable[[Raw], Raw] | None = None,
 ) -> Images:
     """The images in a folder and its subfolders, for `calibration=`. They are sized from the model's input.
 
@@ -61,7 +88,12 @@ def images(
         mean, std: for RGB pixels from 0 to 1, as one number or one for each channel. Models of timm and
             Transformers have their own; for others the default is no normalization.
         count: at most this many are used, picked at random but the same each time.
+        transform: your own preparation, such as a letterbox, from a PIL image in RGB to one row of the input.
     """
+    if transform is not None and (not callable(transform) or mean is not None or std is not None):
+        raise InputError(
+            "transform= is a function that does all the preparation, so it takes no mean= or std=."
+        )
     if not isinstance(folder, (str, os.PathLike)) or not os.path.exists(path := Path(folder).expanduser()):
         raise InputError(f"There is no folder of images at {folder}.")
     if not is_size(count) or count < 1:
@@ -69,7 +101,7 @@ def images(
     if not (found := files_in(path, SUFFIXES)):
         raise InputError(f"There are no images in {path} or its subfolders ({', '.join(SUFFIXES)}).")
     picked = random.Random(0).sample(found, min(count, len(found)))
-    return Images(tuple(picked), per_channel("mean", mean), per_channel("std", std))
+    return Images(tuple(picked), per_channel("mean", mean), per_channel("std", std), transform)
 
 
 def files_in(path: Path, suffixes: tuple[str, ...]) -> list[Path]:

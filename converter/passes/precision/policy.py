@@ -108,7 +108,7 @@ def apply_precision(captured: Capture, options: Options) -> Capture:
         scheme.apply(graph, seen, pins)
         scheme.warn_of_reach(graph, pins)
     if options.io_dtype:
-        state = captured.inputs.state_names
+        state = [*captured.inputs.state_names, *captured.inputs.calling.numbers]
         set_io_dtype(graph, DTYPES[options.io_dtype], captured.signature, state)
         for name, spec in captured.inputs.tensors.items():
             spec.dtype = DTYPES[options.io_dtype] if spec.dtype in NAMES and name not in state else spec.dtype

@@ -171,8 +171,8 @@ def calibrated_int4(
     gptq.in_step(module, samples, sizes, quantize)
     # The graph keeps a byte for each code, which for a large model is better in a file.
     parts = spill.mapped([codes.flatten().numpy().data for codes, *_ in found.values()])
-    for (weight, (codes, *rest)), part in zip(found.items(), parts or ()):
-        found[weight] = (torch.frombuffer(part, dtype=codes.dtype).view(codes.shape), *rest)
+    for (weight, (codes, scales, axis, format)), part in zip(found.items(), parts or ()):
+        found[weight] = (torch.frombuffer(part, dtype=codes.dtype).view(codes.shape), scales, axis, format)
     return found
 
 

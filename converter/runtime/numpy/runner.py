@@ -36,6 +36,10 @@ def load(
 
 
 def require_engines_only(program: Program, folder: PathLike) -> None:
+    if len(program.methods) > 1 and not program.metadata.generation:
+        raise InputError(
+            "This model takes several kinds of call, and only converter.load can choose among them."
+        )
     if program.metadata.generation:
         raise InputError(
             f"The model in {folder} generates with Transformers' loop, so it cannot run without torch. "

@@ -1,84 +1,132 @@
-"""A model's plain attributes and its config, which pipelines read from whatever is in its place."""
+"""A module's attributes as JSON data: plain values, configs, and libraries' small objects."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import enum
 import itertools
 import json
 import types
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from ...core.aliases import Json, Raw
 from ...core.errors import InputError
+from ...core.text import dtype_name
 from ...ir.calling import structure
 from ...ir.calling.convention import LITERALS
 
-_MODULE = {*dir(nn.Module()), "device", "name_or_path"}
-_MAX_ITEMS = 50_000
+_MODULE = {*dir(nn.Module()), "device"}
+_PLAIN = (*LITERALS, tuple, list, Mapping, enum.Enum, torch.dtype, torch.device, types.SimpleNamespace)
+_MAX_ITEMS, _MAX_ELEMENTS = 50_000, 256
+#: A saved model does not say where on the converting machine its weights were.
+_PATHS = ("_name_or_path", "name_or_path")
 
 
-def describe(model: nn.Module) -> dict[str, Json]:
-    """As JSON data, by name. What is not plain data is left out."""
-    found = {}
+def describe(module: nn.Module, without: Container[str] = ()) -> tuple[dict[str, Json], list[str]]:
+    """Its own attributes by name, and the names of those that are left out."""
+    found, missing = {}, []
+    for name, value in vars(module).items():
+        if name not in _MODULE:
+            try:
+                if name in without:
+                    raise InputError("left out")
+                found[name] = _describe("" if name in _PATHS else value)
+            except (InputError, AttributeError, TypeError):
+                missing.append(name)
+    return found, missing
+
+
+def of_class(model: nn.Module) -> dict[str, Json]:
+    """The public constants of its class, and its config, for where that class is not to be had."""
     classes = [kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch.nn")]
-    for name in dict.fromkeys(itertools.chain(vars(model), *map(vars, classes))):
-        computed = hasattr(getattr(type(model), name, None), "__get__")
-        if not name.startswith("_") and name not in _MODULE and (name == "config" or not computed):
-            with contextlib.suppress(InputError, AttributeError, TypeError):
-                found[name] = _describe(getattr(model, name))
-    return found
+    names = {name for kind in classes for name in vars(kind) if not name.startswith("_")} - _MODULE
+    holder = nn.Module()
+    for name in sorted(names):
+        if name == "config" or not hasattr(getattr(type(model), name, None), "__get__"):
+            vars(holder)[name] = getattr(model, name, None)
+    return describe(holder)[0]
 
 
 def _describe(value: Raw) -> Json:
     if hasattr(value, "to_json_string") and hasattr(type(value), "from_dict"):  # Transformers' configs
         values = json.loads(value.to_json_string(use_diff=False), object_hook=_without_paths)
-        return {"kind": "config", "of": structure.describe(type(value), lambda *_: None), "values": values}
-    count = itertools.count()
+        return {"kind": "config", "of": _class_of(value), "values": values}
+    count, leaves = itertools.count(), dict[str, Json]()
 
-    def refuse_objects(item: Raw, path: structure.Path) -> None:
-        plain = isinstance(
-            item, (*LITERALS, tuple, list, Mapping, enum.Enum, torch.dtype, types.SimpleNamespace)
-        )
-        if next(count) > _MAX_ITEMS or not plain:
-            raise InputError("not plain data")
+    def name_leaf(item: Raw, path: structure.Path) -> str | None:
+        if next(count) > _MAX_ITEMS:
+            raise InputError("too large")
+        if isinstance(item, _PLAIN) or (dataclasses.is_dataclass(item) and _is_a_librarys(item)):
+            return None
+        leaves[name := str(len(leaves))] = _leaf(item)
+        return name
 
-    return structure.describe(_without_paths(value) if isinstance(value, dict) else value, refuse_objects)
+    tree = structure.describe(_without_paths(value) if isinstance(value, dict) else value, name_leaf)
+    return tree | ({"leaves": leaves} if leaves else {})
+
+
+def _leaf(item: Raw) -> Json:
+    """What `structure` has no tree for."""
+    name = getattr(item, "__name__", "_")
+    if type(item) is torch.Tensor and item.numel() <= _MAX_ELEMENTS and not item.is_complex():
+        return {"tensor": item.flatten().tolist(), "dtype": dtype_name(item.dtype), "shape": list(item.shape)}
+    if isinstance(item, set) and all(isinstance(each, str) for each in item):
+        return {"set": sorted(item)}
+    if isinstance(name, str) and _function(name) is item:
+        return {"function": name}
+    if _is_a_librarys(item) and type(item).__name__.endswith(("Processor", "Processor2_0")):
+        return {"object": _class_of(item), "attributes": _describe(vars(item))}
+    raise InputError("not plain data")
+
+
+def _function(name: str) -> Raw:
+    """An activation or the like. A saved file can name no other function."""
+    found = None if name.startswith("_") else getattr(F, name, None)
+    return found if isinstance(found, (types.FunctionType, types.BuiltinFunctionType)) else None
+
+
+def _is_a_librarys(item: object) -> bool:
+    return type(item).__module__.partition(".")[0] in structure.IMPORTABLE
+
+
+def _class_of(value: object) -> Json:
+    return structure.describe(type(value), lambda *_: None)
 
 
 def _without_paths(values: dict[str, Raw]) -> dict[str, Raw]:
-    """A saved model does not say where on the converting machine its weights were."""
     return type(values)({**values, "_name_or_path": ""}) if "_name_or_path" in values else values
 
 
 def build(tree: Json) -> Raw:
     if tree["kind"] != "config":
-        return structure.build(tree, {})
+        return structure.build(tree, _Leaves(tree.get("leaves", {})))
     kind = structure.build(tree["of"], {})
     if kind is None or not hasattr(kind, "to_json_string"):
         return types.SimpleNamespace(**tree["values"])
     return kind.from_dict(json.loads(json.dumps(tree["values"]), object_hook=_special_float))
 
 
+class _Leaves(dict[str, Json]):
+    def __getitem__(self, name: str) -> Raw:
+        leaf = super().__getitem__(name)
+        if "tensor" in leaf:
+            return torch.tensor(leaf["tensor"], dtype=getattr(torch, leaf["dtype"])).reshape(leaf["shape"])
+        if "object" in leaf:
+            given = build(leaf["attributes"])
+            items = [[key, {"kind": "tensor", "name": key}] for key in given]
+            return structure.build(
+                {"kind": "object", "class": leaf["object"]["class"], "items": items}, given
+            )
+        return set(leaf["set"]) if "set" in leaf else _function(leaf["function"])
+
+    def values(self) -> Raw:
+        return ()
+
+
 def _special_float(values: dict[str, Raw]) -> Raw:
     """Transformers writes infinity as {"__float__": "Infinity"}."""
     return float(values["__float__"]) if values.keys() == {"__float__"} else values
-
-
-def outline(model: nn.Module) -> dict[str, Raw]:
-    """The layers by name, each with only its numbers and its own layers, as in `unet.conv_in.in_channels`."""
-    found: dict[str, Raw] = {}
-    for name, layer in model.named_children():
-        if isinstance(layer, (nn.Sequential, nn.ModuleList)):
-            found[name] = list(outline(layer).values())
-        else:
-            plain = {k: v for k, v in vars(layer).items() if k not in _MODULE and _is_numbers(v)}
-            found[name] = types.SimpleNamespace(**plain | outline(layer))
-    return found
-
-
-def _is_numbers(value: object) -> bool:
-    return all(map(_is_numbers, value)) if type(value) is tuple else type(value) in LITERALS

@@ -8,6 +8,7 @@ import torch
 
 from ...core import pickles
 from ...core.aliases import Raw
+from ...core.errors import InputError
 from ...core.ports import Role
 from ...core.program import Program
 from ...ir.calling import structure
@@ -16,6 +17,7 @@ from ...ir.calling.convention import Calling
 from ..common.state import State
 from . import cuda_torch
 from .cuda_torch import Resident
+from .layers import Layers
 from .loaded_program import LoadedProgram, Tensors
 from .tensor_checks import check_tensors
 
@@ -33,17 +35,54 @@ def restored_stream(tensors: Tensors | None) -> Stream:
 
 
 class Forward:
-    def __init__(self, loaded: LoadedProgram, state: Stream, simulated: bool = False) -> None:
-        self._loaded, self._state, self._simulated = loaded, state, simulated
-        self._calling = Calling(**loaded.method.calling)
+    def __init__(
+        self, loaded: LoadedProgram, state: Stream, simulated: bool = False, layers: Layers | None = None
+    ) -> None:
+        self._loaded, self._state, self._simulated, self._layers = loaded, state, simulated, layers
+        self._callings = {name: Calling(**method.calling) for name, method in loaded.program.methods.items()}
+        self._trees = {name: calling.tensor_trees() for name, calling in self._callings.items()}
+
+    def _choose(self, args: tuple[Raw, ...], kwargs: dict[str, Raw]) -> tuple[str, Tensors]:
+        """The first method that was converted for a call of this structure, and its tensors."""
+        refusals = []
+        for name, calling in self._callings.items():
+            try:
+                tensors = self._as_taken(name, calling.tensors(args, kwargs))
+                if len(self._callings) > 1:
+                    check_tensors(self._loaded.program.methods[name], tensors)
+                return name, tensors
+            except InputError as error:
+                if len(self._callings) == 1:
+                    raise
+                refusals.append(f"  {error}")
+        raise InputError("\n".join(["This call is of none of the kinds that were converted:", *refusals]))
+
+    def _as_taken(self, name: str, tensors: Tensors) -> Tensors:
+        """With Python's numbers on the device of the other tensors, and narrower dtypes promoted."""
+        method, trees = self._loaded.program.methods[name], self._trees[name]
+        for port in method.arguments:
+            if "number" in trees[port.name]:
+                others = (
+                    x for key, x in tensors.items() if "number" not in trees[key] and torch.is_tensor(x)
+                )
+                tensors[port.name] = tensors[port.name].to(
+                    next(others, tensors[port.name]).device, non_blocking=True
+                )
+            elif "promotes" in trees[port.name] and isinstance(tensor := tensors[port.name], torch.Tensor):
+                dtype = getattr(torch, port.dtype)
+                if tensor.dtype is not dtype and torch.promote_types(tensor.dtype, dtype) is dtype:
+                    tensors[port.name] = tensor.to(dtype)
+        return tensors
 
     def __call__(self, /, *args: Raw, **kwargs: Raw) -> Raw:
-        calling, method = self._calling, self._loaded.method
-        tensors = calling.tensors(args, kwargs)
+        if self._layers:
+            self._layers.update(self._loaded)
+        kind, tensors = self._choose(args, kwargs)
+        calling, method = self._callings[kind], self._loaded.program.methods[kind]
         if method.next_state:
             values = self._state.advance(lambda state: self._with_state(tensors, state))
         else:
-            values = self._run(tensors)
+            values = self._run(tensors, kind)
         for name, output in method.writes.items():
             if name in tensors:
                 with torch.no_grad():
@@ -57,8 +96,9 @@ class Forward:
     def __reduce__(self) -> tuple[object, ...]:
         return pickles.reduce("forward", loaded=self._loaded, state=self._state, simulated=self._simulated)
 
-    def _run(self, tensors: Tensors) -> Tensors:
-        return self._loaded.simulate(tensors) if self._simulated else self._loaded.run(tensors, waits=False)
+    def _run(self, tensors: Tensors, name: str | None = None) -> Tensors:
+        loaded = self._loaded
+        return loaded.simulate(tensors, name) if self._simulated else loaded.run(tensors, name, waits=False)
 
     def _with_state(self, tensors: Tensors, state: Resident | None) -> tuple[Resident, Tensors]:
         method = self._loaded.method
@@ -76,7 +116,8 @@ class Forward:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return self._calling.signature()
+        first, *others = self._callings.values()
+        return inspect.signature(lambda *args, **kwargs: None) if others else first.signature()
 
 
 def initial_state(program: Program) -> Tensors:

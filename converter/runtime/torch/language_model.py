@@ -29,7 +29,7 @@ class LanguageModel(TRTModule):
 
     def _connect(self) -> None:
         self.__dict__.pop("_host", None)
-        self.forward = self._forward
+        self.__dict__["forward"] = self._forward
 
     def generate(self, *args: Raw, **kwargs: Raw) -> Raw:
         """Transformers' own `generate`, with its arguments and its result."""
@@ -83,6 +83,8 @@ class LanguageModel(TRTModule):
         from .generation.decoding import Decoding
         from .generation.layout import CacheLayout
 
+        if self._layers:
+            self._layers.update(self._loaded)
         layout = CacheLayout(**self._loaded.program.metadata.generation["layout"])
         methods = {name: functools.partial(self._run, name) for name in self._loaded.program.methods}
         counting = self.host() if layout.position_axes else None

@@ -83,6 +83,11 @@ class LoadedProgram:
         outputs = self.run({name: move(tensor) for name, tensor in tensors.items()})
         return {name: tensor.cpu() for name, tensor in outputs.items()}
 
+    def swappable(self) -> Tensors:
+        """Their present values, by their names in the model. They must not be written to."""
+        methods = self.program.methods.items()
+        return {n: self._weights[key].on_cpu()[port] for key, m in methods for n, port in m.swappable.items()}
+
     def load_weights(self, state_dict: Raw) -> None:
         with _SWAPPING:
             self.program = with_weights(self.program, state_dict)

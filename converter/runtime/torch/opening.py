@@ -48,10 +48,9 @@ def new_module(loaded: LoadedProgram, subclass: type[TRTModule] | None = None) -
     return module
 
 
-def stand_in(program: Program, layers: Mapping[str, Raw], **options: Raw) -> Raw:
-    """What `to_trt` and `load` return. `layers` is the outline of the model's own."""
+def stand_in(program: Program, **options: Raw) -> Raw:
+    """What `to_trt` and `load` return."""
     module = new_module(LoadedProgram(program, **options))
-    module._attributes.update(layers)
     return TRTMethod(module) if program.metadata.bound_method else module
 
 

@@ -137,7 +137,7 @@ def test_widening():
     }
     assert_matches(to_trt(model, calls), model, *arguments(6, 3, 12))
     for given, message in [
-        (("smaple", 0), "The inputs are: sample, step, context"),
+        (("smaple", 0), "The inputs are: sample, step, context, gain"),
         (("step", 0), "has 0 axes"),
         (("sample", 0), r"is 1\.\.6, and 1\.\.5 does not cover"),
     ]:
@@ -171,9 +171,8 @@ def test_all_the_calls_calibrate():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"gain": 2.0}, "gain is absent or at its default in call 1, and 2.0 in call 2"),
-        ({"step": 3}, "step is a float32 tensor of rank 0 in call 1, and 3 in call 2"),
-        ({"step": torch.ones(1, dtype=torch.int64)}, "and a int64 tensor of rank 1"),
+        ({"step": 3}, "step is a tensor of rank 0 in one, and a number in another"),
+        ({"step": torch.ones(1)}, "and a tensor of rank 1"),
         ({"extra": Extra(torch.ones(1), (1, 1))}, r"extra\['shift'\] is absent"),
     ],
 )
@@ -183,7 +182,7 @@ def test_calls_that_cannot_share_an_engine_say_how_they_differ(change, message):
         model(**given)
         model(**given | change)
     with pytest.raises(InputError, match=f"(?s)cannot share an engine.*{message}"):
-        to_trt(model, calls)
+        read_inputs(model, calls)
 
 
 def test_misuse():

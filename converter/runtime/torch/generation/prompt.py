@@ -74,7 +74,7 @@ def positions_of(model: Raw, given: Mapping[str, Raw], mask: Raw, cache: Raw) ->
     if ids is None and embeds is None:
         return None
     known = {**given, "attention_mask": mask, keyword(count): cache}
-    known["inputs_embeds"] = ids[..., None].float() if embeds is None else embeds
+    known["inputs_embeds"] = given["input_ids"][..., None].float() if embeds is None else embeds
     positions = count(**{name: known.get(name) for name in inspect.signature(count).parameters})
     return None if positions is None else positions[..., -known["inputs_embeds"].shape[1] :]
 
