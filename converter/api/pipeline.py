@@ -150,7 +150,7 @@ def _build_and_verify(
 
 def _capture(model: nn.Module, input_shape: Raw, options: Options) -> Capture:
     named = functools.partial(named_modules, options.fallback or ())
-    captured = capture(model, input_shape, named, cold=bool(options.swappable))
+    captured = capture(model, input_shape, named, bool(options.swappable), options.max_length)
     return captured if options.outputs is None else keep_outputs(captured, options.outputs)
 
 

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,6 +32,9 @@ from .inputs.handed_on import handed_on
 from .inputs.parse import read_inputs
 from .inputs.record import Recording
 from .inputs.spec import Inputs
+from .loops.plans import Loops, NotRolled, Replan
+from .loops.rewriting import rewritten
+from .loops.rolling import Tools
 from .make_fx.fake_trace import fake_trace
 from .make_fx.source_location import is_the_users
 from .model.clone import private_copy
@@ -45,6 +48,9 @@ from .tracer.symbolic_builtins import model_globals
 from .tracer.wrapper import Aids, Wrapper
 from .warm_caches import without_caches
 
+#: How often one trace may start again for its loops.
+_MOST_PLANS = 200
+
 
 @without_autocast()
 @patches.interruptible()
@@ -53,6 +59,7 @@ def capture(
     input_shape: Any,
     named: Callable[[nn.Module], list[str]] | None = None,
     cold: bool = False,
+    max_length: int | None = None,
 ) -> Capture:
     """Trace `model`, which is left as it is. The modules that are `named` are not traced, if that fails.
 
@@ -60,13 +67,13 @@ def capture(
     """
     model = as_python(model)
     calls = input_shape.only_kind() if isinstance(input_shape, Recording) else input_shape
-    captured = _capture_or_keep(model, calls, named, cold)
+    captured = _capture_or_keep(model, calls, named, cold, max_length)
     if isinstance(calls, CallKind):
         _require_promotion(calls, captured.inputs)
         if free := _no_sizes(captured):
             calls.unbounded |= free
             try:
-                return _capture_or_keep(model, calls, named, cold)
+                return _capture_or_keep(model, calls, named, cold, max_length)
             except CaptureError:  # Python needs each of its values, which only a range can give.
                 calls.unbounded -= free
     return captured
@@ -99,9 +106,14 @@ def _no_sizes(captured: Capture) -> set[str]:
 
 
 def _capture_or_keep(
-    model: nn.Module, input_shape: Any, named: Callable[[nn.Module], list[str]] | None, cold: bool
+    model: nn.Module,
+    input_shape: Any,
+    named: Callable[[nn.Module], list[str]] | None,
+    cold: bool,
+    max_length: int | None,
 ) -> Capture:
     inputs = read_inputs(model if (inner := private.compiled_module(model)) is None else inner, input_shape)
+    inputs.max_length = max_length
     original, model = model, private_copy(model, announce=True)
     model = without_caches(model, inputs) if cold else model
     try:
@@ -115,6 +127,19 @@ def _capture_or_keep(
 
 
 def _capture(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
+    try:
+        return _capture_once(reference, model, inputs)
+    except NotRolled as error:  # It has shown only in the finished graph.
+        why = f"\nA loop cannot be one in the engine, as {error}"
+    try:
+        return _capture_once(reference, model, dataclasses.replace(inputs, rolls_loops=False))
+    except CaptureError as error:
+        raise (
+            type(error)(f"{error}{why}") if type(error) in (CaptureError, DataDependent) else error
+        ) from None
+
+
+def _capture_once(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
     traced, inputs = for_every_call(
         model, inputs, functools.partial(_checked_trace, model), _normalized_trace
     )
@@ -169,7 +194,8 @@ class _Traced:
 
 def _checked_trace(model: nn.Module, inputs: Inputs) -> _Traced:
     wrapper, module = _trace(model, inputs)
-    wrapper.found.guards.check_still_dynamic()
+    with _saying_why_not_rolled(wrapper.aids.loops):
+        wrapper.found.guards.check_still_dynamic()
     if wrapper.found.asks_layout and _layout_matters(model, inputs, wrapper, module):
         for name, (place, *_) in wrapper.found.asks_layout.items():
             inputs.calling.require_contiguous(name, place)
@@ -236,10 +262,14 @@ def _normalized_trace(first: _Traced, model: nn.Module, inputs: Inputs) -> tuple
 
 
 def _trace(model: nn.Module, inputs: Inputs) -> tuple[Wrapper, fx.GraphModule]:
-    try:
-        wrapper, module = _trace_with(model, inputs, Aids())
-    except DataDependent:
-        wrapper, module = _trace_with(model, inputs, Aids(values=True, counting=True))
+    aids = Aids(loops=Loops(inputs.rolls_loops))
+    with _saying_why_not_rolled(aids.loops):
+        try:
+            wrapper, module = _trace_with(model, inputs, aids)
+        except DataDependent:
+            wrapper, module = _trace_with(
+                model, inputs, dataclasses.replace(aids, values=True, counting=True)
+            )
     # If a trace with patched builtins fails, the one before stands, and is reported as fixing the size.
     with contextlib.suppress(CaptureError):
         while (
@@ -254,14 +284,45 @@ def _trace(model: nn.Module, inputs: Inputs) -> tuple[Wrapper, fx.GraphModule]:
     return wrapper, module
 
 
+@contextlib.contextmanager
+def _saying_why_not_rolled(loops: Loops) -> Iterator[None]:
+    try:
+        yield
+    except CaptureError as error:
+        error.args = (f"{error}{loops.reasons()}",)
+        raise
+
+
 def _trace_with(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Wrapper, fx.GraphModule]:
+    """Starts again whenever it has learned something about a loop. One that makes the trace fail is given up."""
+    loops = aids.loops
+    for _ in range(_MOST_PLANS):
+        loops.rolled.clear()
+        aids = dataclasses.replace(aids, files=aids.files | {site.file for site in loops.sites})
+        try:
+            return _trace_once(model, inputs, aids)
+        except Replan:
+            aids = dataclasses.replace(aids, values=aids.values or bool(loops.sites or loops.rolled))
+        except CaptureError as error:
+            if not loops.rolled:
+                raise
+            loops.refuse(loops.rolled[-1], f"its trace then fails: {' '.join(str(error).splitlines()[:2])}")
+    raise NotRolled("too much differs from one of its runs to the next")
+
+
+def _trace_once(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Wrapper, fx.GraphModule]:
     """Where the model turns out to use the text of a size, it is traced again with real digits there."""
     from_zero = any(extent.min == 0 for extent in inputs.axes.values())
     with running(private_copy(model)) as (traced, in_place):
+        functions = Heap(traced).functions
+        codes = {
+            f: code for f in functions if aids.loops.sites and (code := rewritten(f, aids.loops.sites, Tools))
+        }
         wrapper, failure = Wrapper(traced, inputs, aids), None
         try:
             with (
-                patches.tracing(substitutes(), model_globals(Heap(traced).functions, aids.files)),
+                patches.tracing(substitutes(), model_globals(functions, aids.files)),
+                patches.code_replaced(codes),
                 functions_interpreted(),
                 patches.sizes_from_zero() if from_zero else contextlib.nullcontext(),
             ):
@@ -269,9 +330,9 @@ def _trace_with(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Wrapper, 
         except Exception as error:
             failure = error
     if used := wrapper.found.texts_used() - aids.texts:
-        return _trace_with(model, inputs, dataclasses.replace(aids, texts=aids.texts | used))
+        return _trace_once(model, inputs, dataclasses.replace(aids, texts=aids.texts | used))
     if failure is None:
         return wrapper, module
     raise (
-        failure if isinstance(failure, ConversionError) else explain(failure, traced, model, inputs)
+        failure if isinstance(failure, (ConversionError, Replan)) else explain(failure, traced, model, inputs)
     ) from None

@@ -89,6 +89,9 @@ def write(network: Network, native: TrtObject, trt: TrtObject) -> dict[Layer, in
         for name, axis in axes:
             by_name[name].set_dimension_name(axis, label)
     indices = {layer: writer.add(layer) for layer in network.layers}
+    # TensorRT infers types when it is asked, and can go round in a circle once a loop is closed.
+    for tensor in writer.tensors.values() if writer.recurrences else ():
+        tensor.dtype  # noqa: B018
     for layer, made in writer.recurrences:
         made.set_input(1, writer.tensors[layer.sources[1]])
     for wire in network.outputs:

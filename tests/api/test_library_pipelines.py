@@ -13,6 +13,7 @@ import transformers
 import converter
 from converter import Generation, Input, InputError, record, to_trt
 from converter.cli import main
+from tests.support import assert_near
 
 from .test_pipelines import TEXT, small_stable_diffusion
 
@@ -41,7 +42,7 @@ def swapped_in(pipe, name, *runs, **options):
         wanted = [run(given) for given in runs[:-1] or runs]
     wanted += [run(given) for given in runs[-1:] if runs[1:]]
     setattr(pipe, name, m := to_trt(model, calls, verify=False, **options).simulated())
-    torch.testing.assert_close([run(given) for given in runs], wanted, atol=2e-4, rtol=1e-4)
+    assert_near([run(given) for given in runs], wanted)
     return m
 
 
@@ -166,7 +167,7 @@ def test_lora_files_scales_and_another_scheduler(tmp_path):
                     **scaled[1], num_inference_steps=1, generator=torch.manual_seed(0), output_type="latent"
                 )[0]
             )
-        torch.testing.assert_close(*seen[-2:], atol=2e-4, rtol=1e-4)
+        assert_near(*seen[-2:])
     assert not seen[0].allclose(seen[2], atol=1e-3) and not seen[2].allclose(seen[4], atol=1e-3)
     pipe.load_lora_weights(**large, adapter_name="large")
     pipe.set_adapters(["small", "large"])

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...core.errors import CaptureError, ConversionError, Unsupported
 from ...ir import meta
+from ...ir.analysis.values import ancestors
 from ...ir.compat import private
 from ...ir.extensions import fp32_sources
 from ...ir.graph import SYMBOLIC, Operator, attribute, bind_schema, faking, on_copies, op_name, val
@@ -192,10 +193,10 @@ def _trace(net: Net, function: Callable[..., Value], operands: list[Value], whol
         _TRACING.reset(token)
 
 
-def run_graph(graph: fx.Graph, operands: Sequence[Value]) -> Value:
-    """Lower a small graph, such as a decomposition or a branch, on these inputs, and give its output."""
+def run_graph(graph: fx.Graph, operands: Sequence[Value], wanted: Sequence[fx.Node] | None = None) -> Value:
+    """Lower a small graph, such as a decomposition or a branch, and give its output or the `wanted` nodes."""
     values = dict(zip(graph.find_nodes(op="placeholder"), operands))
-    for node in graph.nodes:
+    for node in graph.nodes if wanted is None else ancestors(wanted):
         if node.op not in ("placeholder", "output"):
             try:
                 values[node] = run_node(node, values)
@@ -203,7 +204,7 @@ def run_graph(graph: fx.Graph, operands: Sequence[Value]) -> Value:
                 raise NoRule(
                     f"it needs {op_name(node)}: {error}" if "it needs" not in str(error) else str(error)
                 ) from None
-    return fx.map_arg(graph.output_node().args[0], values.__getitem__)
+    return fx.map_arg(graph.output_node().args[0] if wanted is None else wanted, values.__getitem__)
 
 
 def run_node(node: fx.Node, values: Mapping[fx.Node, Value]) -> Value:

@@ -31,6 +31,7 @@ from ...ir.symbolic.range_solver import Region
 from ...ir.symbolic.shape_env import ShapeOracle, Trial, from_data
 from ...ir.transforms.checkpoint import Mark, Slots, Tape, calls_in
 from ..diagnostics.explain import DataDependent, depends_on_data, summary
+from ..loops.plans import NotRolled, Replan
 from ..make_fx.fake_trace import innermost_module
 from ..make_fx.source_location import is_deliberate, line_of, tracing_from
 from .frame_state import FrameState
@@ -113,6 +114,9 @@ class PathExplorer(ShapeOracle):
         self.layouts = Layouts()
         #: Whether a branch on these axes is to take just the example's arm.
         self.by_example: Callable[[Iterable[str]], bool] = lambda axes: False
+        #: Whether a loop that is rolled would spare Python this number, or this branch on a value.
+        self.loop_for_number: Callable[[Origin, bool], bool] = lambda place, from_values: False
+        self.loop_for_branch: Callable[[Origin], bool] = lambda place: False
         #: The line of the running call. It is None in the model's own Python.
         self.place: Origin | None = None
         self._steps: list[_LoggedCall] = []
@@ -210,6 +214,30 @@ class PathExplorer(ShapeOracle):
             self._checked = None
             del self.assumed[count - 1]
 
+    def scope(self, run: Callable[[], _T], within: sympy.Basic) -> _T:
+        """Run the body of a loop, where `within` holds. All its arms must be merged at its end."""
+        first = self._cursor
+        if not self.replaying and within not in self.assumed:
+            self.assumed.append(within)
+        result = self._call_module(lambda *_: run(), None, None, (), {})
+        if self.replaying:
+            return result
+        if any(fork.start.steps >= first for fork in self._forks):
+            raise NotRolled("the sides of a branch in it leave different things behind")
+        self.assumed[:] = [condition for condition in self.assumed if condition != within]
+        return result
+
+    def abandon(self, why: Exception) -> NoReturn:
+        """End the trace with this error, which the model cannot catch."""
+        self._end(why)
+
+    def _number(self, number: sympy.Expr, hint: Raw, region: Region) -> sympy.Basic | None:
+        table = region.table(number)
+        is_known = table.complete and len(set(table.columns[0].tolist())) < 2
+        if not is_known and not self._merging and self.loop_for_number(self._here(), bool(from_data(number))):
+            self._end(Replan())
+        return super()._number(number, hint, region)
+
     def region(self) -> Region:
         if self.replaying:
             return self.region_where(self._steps[self._cursor].assumed)
@@ -267,6 +295,8 @@ class PathExplorer(ShapeOracle):
         place = dataclasses.replace(self._here(), module=self._module())
         if self.replaying:
             self._end(_unrepeatable(place))
+        if from_data(condition) and self.loop_for_branch(place):
+            self._end(Replan())
         if from_data(condition):
             # Only a guess at which arm raises, to save a run. Both are traced in any case.
             example = "assert" in place.code or "_check" in place.code
@@ -380,7 +410,7 @@ class PathExplorer(ShapeOracle):
         finally:
             vars(tracer).pop("call_module", None)
 
-    def _call_module(self, plain: Raw, module: nn.Module, forward: Raw, args: Raw, kwargs: Raw) -> Raw:
+    def _call_module(self, plain: Raw, module: Raw, forward: Raw, args: Raw, kwargs: Raw) -> Raw:
         if torch.compiler.is_dynamo_compiling() or self.place is not None:
             return plain(module, forward, args, kwargs)
         self._calls += 1

@@ -146,7 +146,8 @@ class Calls(nn.Module):
                 tensors[f"at_{point}_{name}"] = spec = copy.copy(self.inputs.tensors[name])
                 spec.opt, spec.axes = shape, {i: f"at_{point}_{axis}" for i, axis in spec.axes.items()}
         arguments = {name: {"kind": "tensor", "name": name} for name in tensors}
-        return Inputs(Calling(list(tensors), len(tensors), arguments, {}), tensors, axes)
+        calling, own = Calling(list(tensors), len(tensors), arguments, {}), self.inputs
+        return Inputs(calling, tensors, axes, max_length=own.max_length, rolls_loops=own.rolls_loops)
 
     def by_example(self, axes: Iterable[str]) -> bool:
         """Whether a branch on these axes takes only the example's arm.

@@ -33,6 +33,9 @@ class Inputs:
     profiles: tuple[dict[str, Range], ...] = ()
     #: Where the largest sizes would exhaust this machine's memory, the largest at which PyTorch is run.
     ceiling: dict[str, int] = field(default_factory=dict)
+    #: The most trips of a loop that has no other bound, and whether any loop is rolled (see `loops/`).
+    max_length: int | None = None
+    rolls_loops: bool = True
 
     def runnable(self, which: str) -> dict[str, int]:
         """As `sizes`, for a real run of the model."""

@@ -11,6 +11,7 @@ from ...ir import meta
 from ...ir.graph import attribute, floats, new_module, origin, val, with_graph
 from ...ir.transforms.canonicalize import canonicalize
 from ...ir.transforms.functionalize import functionalize
+from ..loops.extraction import extract_loops
 from ..make_fx.fake_trace import innermost_module
 from ..make_fx.shadow_ops import ORIGINALS
 from ..overrides.autograd import expand_gradients
@@ -47,5 +48,7 @@ def normalize(module: fx.GraphModule, within: fx.Node | None = None) -> tuple[fx
     graph, written = functionalize(module.graph)
     expand_gradients(graph)
     canonicalize(graph)
-    whole = len(graph.find_nodes(op="get_attr")) == len(module.graph.find_nodes(op="get_attr"))
+    whole = not extract_loops(graph) and len(graph.find_nodes(op="get_attr")) == len(
+        module.graph.find_nodes(op="get_attr")
+    )
     return (with_graph if whole else new_module)(module, graph), written

@@ -24,6 +24,7 @@ from ...ir.guards import Guards
 from ...ir.meta import Origin
 from ...ir.symbolic.printer import as_python
 from ...ir.transforms.emit_scalar import emit_number
+from ..loops.extraction import is_trip
 from ..make_fx.source_location import user_line
 
 aten = torch.ops.aten
@@ -156,7 +157,8 @@ class _Assumptions:
         stated = {condition.canonical for condition in asserts if condition.is_Relational}
         for symbol, source in self.items.items():
             known = self.env.var_to_range[symbol]
-            if not isinstance(val(source), torch.SymBool) and symbol not in self.env.replacements:
+            is_free = isinstance(val(source), torch.SymBool) or is_trip(source.args[0])
+            if not is_free and symbol not in self.env.replacements:
                 for relation, end in (sympy.Ge, known.lower), (sympy.Le, known.upper):
                     condition = relation(symbol, end, evaluate=False)
                     if end.is_Integer and abs(end) < 2**62 and condition.canonical not in stated:

@@ -262,6 +262,22 @@ def _cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
     return _Branch()(pred, true_fn, false_fn, operands)
 
 
+@_instead_of(torch.Tensor.__setitem__)
+def _setitem(x: torch.Tensor, index: Any, value: Any) -> Any:
+    """PyTorch can read `x[:, t]` where `t` follows from data, as a loop's trip does, but not assign to it."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if not all(part is None or part is ... or type(part) in (int, torch.SymInt, slice) for part in parts):
+        return NotImplemented
+    numbers = [n for part in parts for n in ((part.start, part.stop) if type(part) is slice else (part,))]
+    if not any(_dynamic(number) and from_data(expression_of(number)) for number in numbers):
+        return NotImplemented
+    target = x[index]
+    if not isinstance(value, torch.Tensor):
+        value = torch.scalar_tensor(value, dtype=x.dtype)
+    target.copy_(value.reshape(value.shape[max(value.ndim - target.ndim, 0) :]))
+    return None
+
+
 @_instead_of(torch.narrow, torch.Tensor.narrow)
 def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> Any:
     return input.narrow(dim, start.item(), length) if isinstance(start, torch.Tensor) else NotImplemented

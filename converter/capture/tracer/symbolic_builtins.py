@@ -19,6 +19,7 @@ from torch import nn
 
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC
+from ..loops.sequences import Collected, Growing
 
 _NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -51,6 +52,8 @@ def _like(real: type, call: Callable[..., Any]) -> type:
 
 def _number(real: type, symbolic: Callable[[Any], Any]) -> type:
     def call(*args: Any, **kwargs: Any) -> Any:
+        if real is int and len(args) == 1 and type(args[0]) is private.FakeTensor:
+            return args[0].long().item()
         return symbolic(args[0]) if args and isinstance(args[0], SYMBOLIC) else real(*args, **kwargs)
 
     return _like(real, call)
@@ -79,6 +82,8 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 
 def _len(value: Any) -> Any:
+    if isinstance(value, (Collected, Growing)):
+        return value.symbolic_length()
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 

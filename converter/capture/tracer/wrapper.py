@@ -26,6 +26,9 @@ from ..effects.abstract_value import AbstractValue, Site
 from ..effects.call_invariance import Calls
 from ..effects.side_effects import Effects, call, undoing
 from ..inputs.spec import Inputs
+from ..loops import scans  # noqa: F401 (it registers its substitutes)
+from ..loops.plans import Loops
+from ..loops.rolling import rolling
 from ..normalize.runtime_asserts import Places, assumed_at
 from .function_mode import Retrace, TracingMode
 from .python_reads import Questions
@@ -47,6 +50,7 @@ class Aids:
     texts: frozenset[Site] = frozenset()
     #: The lines at which `is_contiguous` is to be false, to see whether that changes anything.
     not_contiguous: frozenset[Origin] = frozenset()
+    loops: Loops = dataclasses.field(default_factory=Loops)
 
 
 @dataclass
@@ -91,6 +95,7 @@ class Wrapper(nn.Module):
             raise private.UnknownTorch("does not tell make_fx which module is running")
         if isinstance(self.model, Calls):
             paths.by_example = self.model.by_example
+        paths.loop_for_number, paths.loop_for_branch = self.aids.loops.needs_number, self.aids.loops.branches
         constants = None if real is None else WeightValues(self.model, real, self.found.weights_read)
         mode = TracingMode(paths, constants, self.found.questions)
         model: Any = self.model
@@ -108,6 +113,7 @@ class Wrapper(nn.Module):
                 patches.seeing_text(mode.reads.text_of) if paths.dynamic else contextlib.nullcontext(),
                 patches.comparing_floats(mode.reads.compare),
                 patches.transforms_run_by(functools.partial(traced_below, mode)),
+                rolling(paths, self.aids.loops, inputs.max_length),
                 mode.device.installed(),
                 mode,
             ):

@@ -279,6 +279,19 @@ def transforms_run_by(call: Callable[..., object]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def code_replaced(codes: Mapping[types.FunctionType, types.CodeType]) -> Iterator[None]:
+    """For functions of the user's whose loops are rewritten. Other threads run the new code, to the same effect."""
+    before = {function: function.__code__ for function in codes}
+    try:
+        for function, code in codes.items():
+            function.__code__ = code
+        yield
+    finally:
+        for function, code in before.items():
+            function.__code__ = code
+
+
 def script_functions_run_by(call: Callable[..., object]) -> contextlib.AbstractContextManager[None]:
     """Within a trace. `call` takes the scripted function, and then its arguments."""
     return _replaced(torch.jit.ScriptFunction, "__call__", call)

@@ -38,6 +38,8 @@ HOMES = {
     "assert_async": "torch:_assert_async",
     "shape_as_tensor": "torch:_shape_as_tensor",
     "detect_is_causal_mask": "torch.nn.modules.transformer:_detect_is_causal_mask",
+    "scan": "torch._higher_order_ops.scan:scan",
+    "associative_scan": "torch._higher_order_ops.associative_scan:associative_scan",
     "inline_script": "torch._C:_jit_pass_inline",
     # Fake tensors and symbolic sizes
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",

@@ -11,6 +11,7 @@ from torch import fx
 
 from ....core.errors import Unsupported
 from ....ir.graph import same_shape
+from ....ir.ops.loop import APPEND
 from ..dispatch import run_graph
 from ..layers import align, where
 from ..registry import rule
@@ -80,17 +81,27 @@ def while_loop(
 ) -> list[Tensor]:
     if not all(isinstance(x, Tensor) for x in initial):
         raise Unsupported("it carries a Python number; make that a tensor")
-    net = current()
-    loop = net.layer("loop")
-    carried = [loop.add_recurrence(x.trt) for x in initial]
-    states = [net.output(layer, x.shape) for layer, x in zip(carried, initial)]
+    net, loop = current(), current().layer("loop")
+    ends = body.graph.output_node().args[0]
+    # A stack that each trip appends a row to is no recurrence, but an output that TensorRT joins.
+    stacks = {index for index, end in enumerate(ends) if getattr(end, "target", None) is APPEND}
+    carried = {index: loop.add_recurrence(x.trt) for index, x in enumerate(initial) if index not in stacks}
+    states = [net.output(carried[i], x.shape) if i in carried else x for i, x in enumerate(initial)]
     with net.streams.inside(loop):
-        going, following = _run(test, [*states, *others])[0], _run(body, [*states, *others])
+        going = _run(test, [*states, *others])[0]
+        rows = [end.args[2] if index in stacks else end for index, end in enumerate(ends)]
+        following = run_graph(body.graph, [*states, *others], rows)
     loop.add_trip_limit(_flag(going).trt, net.trt.TripLimit.WHILE)
-    for layer, state, updated in zip(carried, states, following):
-        layer.set_input(1, updated.to(state.dtype).trt)
-    last = net.trt.LoopOutput.LAST_VALUE
-    return [net.output(loop.add_loop_output(state.trt, last), state.shape) for state in states]
+    results, kinds = [], net.trt.LoopOutput
+    for index, (state, updated) in enumerate(zip(states, following)):
+        if index in stacks:
+            layer = loop.add_loop_output(updated.to(state.dtype).trt, kinds.CONCATENATE, 0)
+            layer.set_input(1, net.constant(state.shape[0], torch.int32).trt)
+        else:
+            carried[index].set_input(1, net.constant(updated, state.dtype).trt)
+            layer = loop.add_loop_output(state.trt, kinds.LAST_VALUE)
+        results.append(net.output(layer, state.shape))
+    return results
 
 
 @rule(torch.ops.higher_order.map_impl)
