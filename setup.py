@@ -33,6 +33,8 @@ setup(
         "pycuda": ["pycuda>=2024.1"],
         "vision": ["torchvision"],
         "test": [
+            "nvidia-modelopt",
+            "scipy",
             "compressed-tensors",
             "diffusers",
             "expecttest",

@@ -32,6 +32,7 @@ from converter.backend.support import Support, UnsupportedError
 from converter.capture import capture
 from converter.core.errors import CaptureError, InputError
 from converter.core.options import Options
+from converter.ir.ops.own_signs import OwnSigns
 from converter.passes.order import run_passes
 
 DTYPES = ("float32", "int64", "bool")
@@ -121,7 +122,7 @@ class Sample:
         try:
             with torch.no_grad(), _Draws() as draws:
                 self(iter(map(_fresh, self.tensors)))
-            with torch.no_grad():
+            with torch.no_grad(), OwnSigns():
                 self.expected = self(iter(map(_fresh, self.tensors)))
         except Exception:
             return "invalid"

@@ -29,8 +29,12 @@ def assert_near(found, expected, tolerance=1e-4, **limits):
     assert len(found) == len(expected)
     for index, (got, want) in enumerate(zip(found, expected)):
         allowed = {"rtol": 0, "atol": 0}
-        if isinstance(want, torch.Tensor) and want.is_floating_point() and want.numel():
-            largest = float(want.detach().nan_to_num(0, 0, 0).abs().max())
+        if (
+            isinstance(want, torch.Tensor)
+            and (want.is_floating_point() or want.is_complex())
+            and want.numel()
+        ):
+            largest = float(want.detach().abs().nan_to_num(0, 0, 0).max())
             allowed = limits or {"rtol": 0, "atol": tolerance * largest}
         torch.testing.assert_close(got, want, equal_nan=True, msg=f"result {index}: {{}}".format, **allowed)
 

@@ -26,7 +26,7 @@ from ..runtime.serialization.engine_cache import Cache
 from ..runtime.torch.forward import initial_state
 from ..runtime.torch.language_model import LanguageModel
 from ..runtime.torch.module import TRTMethod, TRTModule
-from ..runtime.torch.opening import read_program, stand_in
+from ..runtime.torch.opening import read_program, stand_in, with_functions
 from ..verification.comparison import Comparison
 from . import call_kinds, exported, pipeline
 from .options import parse_options
@@ -202,11 +202,15 @@ def _generation() -> ModuleType:
 
 
 def load(
-    folder: str | os.PathLike[str], *, cuda_graphs: bool | None = None, max_contexts: int = MAX_CONTEXTS
+    folder: str | os.PathLike[str],
+    *,
+    cuda_graphs: bool | None = None,
+    max_contexts: int = MAX_CONTEXTS,
+    functions: Sequence[Raw] = (),
 ) -> TRTModule:
     """Open a folder written by `save`. See docs/runtime.md for the options."""
     with store.opened(folder) as saved:
-        program = read_program(saved)
+        program = with_functions(read_program(saved), functions)
     plugins.register(program.engines)
     store.check_version(program, folder)
     return stand_in(program, cuda_graphs=cuda_graphs, max_contexts=max_contexts)

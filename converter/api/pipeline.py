@@ -27,7 +27,7 @@ from ..core import gpu, progress
 from ..core.aliases import Raw
 from ..core.errors import BuildError, CaptureError, InputError, VerificationError, warn
 from ..core.options import Options
-from ..core.ports import Binding, Port, Role
+from ..core.ports import IN_ENGINE, Binding, Port, Role
 from ..core.program import Method, Program
 from ..core.report import Report, Verification
 from ..ir.compat.patches import interruptible, without_garbage_collection
@@ -118,7 +118,9 @@ def _build_and_verify(
             _verify_swapped(program, captured, options)
     for engine in program.engines:  # last, so that verification reads the weights that are in memory anyway
         assert engine.network is not None
-        engine.network.stop_sharing(captured.traced.state_dict().values())
+        engine.network.stop_sharing(
+            x for x in captured.traced.state_dict().values() if x.layout is torch.strided
+        )
     report = dataclasses.replace(
         summarize(program, type(captured.model).__name__, judged_as(options), started),
         verification=checked,
@@ -149,7 +151,9 @@ def _build_and_verify(
 
 
 def _capture(model: nn.Module, input_shape: Raw, options: Options) -> Capture:
-    named = functools.partial(named_modules, options.fallback or ())
+    def named(original: nn.Module) -> list[str] | None:
+        return None if options.fallback is None else named_modules(options.fallback, original)
+
     captured = capture(model, input_shape, named, bool(options.swappable), options.max_length)
     return captured if options.outputs is None else keep_outputs(captured, options.outputs)
 
@@ -192,10 +196,10 @@ def _verify_smaller(
 def _assemble(captured: Capture, built: Built, options: Options, outside: swappable.Outside) -> Program:
     inputs, initial = captured.inputs.bindings(), initial_bytes(captured.inputs)
     between, mixing = built.memory.between if built.memory else 0, rows.why_dependent(captured.traced)
+    given = [Port.of(each, Role.STATE if each.name in initial else Role.ARGUMENT) for each in inputs]
     method = Method(
         (
-            *(Port.of(each, Role.STATE if each.name in initial else Role.ARGUMENT) for each in inputs),
-            *outside.ports(),
+            *(_at_the_door(port, options) for port in (*given, *outside.ports())),
             *_output_ports(captured, options),
         ),
         built.steps if built.gpu else share_weight_budget(built.steps, options.weight_budget),
@@ -224,8 +228,17 @@ def _output_ports(captured: Capture, options: Options) -> Iterator[Port]:
     for port, end in zip(signature.outputs, bindings(signature.output_names, results, captured.guards)):
         padded = {length.axis for length in port.lengths}
         shape = tuple("?" if axis in padded else size for axis, size in enumerate(end.shape))
-        widened = end.dtype == "float64" and options.fallback is None
-        yield dataclasses.replace(port, dtype=end.dtype, shape=shape, widened=widened)
+        yield _at_the_door(dataclasses.replace(port, dtype=end.dtype, shape=shape), options)
+
+
+def _at_the_door(port: Port, options: Options) -> Port:
+    """With fallback, PyTorch's own pieces take and give the dtypes that TensorRT lacks."""
+    widened = port.dtype in IN_ENGINE and options.fallback is None
+    if widened and port.role is Role.WEIGHT:
+        raise InputError(
+            f"The {port.dtype} weight {port.name!r} cannot be swappable. Cast it, or leave it out."
+        )
+    return dataclasses.replace(port, widened=widened)
 
 
 def _verify_swapped(program: Program, captured: Capture, options: Options) -> None:

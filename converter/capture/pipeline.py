@@ -6,12 +6,14 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from ..core.aliases import Raw
 from ..core.errors import CaptureError, ConversionError, InputError
 from ..core.ports import Port, Role
 from ..core.text import dtype_name, unique
@@ -42,14 +44,19 @@ from .model.identity import running
 from .model.torchscript import as_python, functions_interpreted
 from .normalize.pipeline import normalize
 from .normalize.runtime_asserts import add_checks
+from .overrides.numpy_arrays import numpy_globals
 from .result import Capture
 from .tracer.leaf_modules import with_stand_ins
 from .tracer.symbolic_builtins import model_globals
 from .tracer.wrapper import Aids, Wrapper
 from .warm_caches import without_caches
 
+#: The paths of the modules that the user wants kept in Python. None if no part may be.
+Named = Callable[[nn.Module], list[str] | None]
+
 #: How often one trace may start again for its loops.
 _MOST_PLANS = 200
+_MOST_KEPT = 64
 
 
 @without_autocast()
@@ -57,11 +64,11 @@ _MOST_PLANS = 200
 def capture(
     model: nn.Module,
     input_shape: Any,
-    named: Callable[[nn.Module], list[str]] | None = None,
+    named: Named | None = None,
     cold: bool = False,
     max_length: int | None = None,
 ) -> Capture:
-    """Trace `model`, which is left as it is. The modules that are `named` are not traced, if that fails.
+    """Trace `model`, which is left as it is. If that fails, `named` allows parts to stay in Python.
 
     With `cold`, what the model has cached is computed from its weights again, as they may be swapped.
     """
@@ -108,7 +115,7 @@ def _no_sizes(captured: Capture) -> set[str]:
 def _capture_or_keep(
     model: nn.Module,
     input_shape: Any,
-    named: Callable[[nn.Module], list[str]] | None,
+    named: Named | None,
     cold: bool,
     max_length: int | None,
 ) -> Capture:
@@ -118,15 +125,56 @@ def _capture_or_keep(
     model = without_caches(model, inputs) if cold else model
     try:
         return _capture(model, model, inputs)
-    except CaptureError:
-        if named is None or not (paths := named(original)):
+    except CaptureError as error:
+        if named is None:
             raise
-    partly, stand_ins = with_stand_ins(model, inputs, paths)
-    captured = _capture(model, partly, inputs)
-    return dataclasses.replace(captured, kept=tuple(c for each in stand_ins for c in each.calls.values()))
+        paths = named(original)
+        captured = _capture_around(model, inputs, paths or [], error)
+        if captured is not None and paths is not None:
+            return captured
+        if captured is not None:  # The advice has been tried.
+            kept = ", ".join(dict.fromkeys(repr(call.path) for call in captured.kept))
+            error.args = (f"{error}\nOr pass fallback=True, which leaves only {kept} in Python.",)
+        elif paths is not None:
+            error.args = (f"{error}\nNo part around that line can stay in Python by itself.",)
+        raise
+
+
+def _capture_around(
+    model: nn.Module, inputs: Inputs, named: Sequence[Raw], error: CaptureError
+) -> Capture | None:
+    """Leaves in Python what is named, and then for each line that fails the smallest part that mends it."""
+    kept, choices = list[Raw](), [[*named]] if named else [[part] for part in error.parts]
+    while choices and len(kept) < _MOST_KEPT:
+        parts = choices.pop(0)
+        try:
+            with with_stand_ins(model, inputs, [*kept, *parts]) as (partly, stand_ins):
+                numpy = not all(isinstance(part, str) for part in (*kept, *parts))
+                captured = _capture(model, partly, dataclasses.replace(inputs, traces_numpy=numpy))
+            return dataclasses.replace(
+                captured, kept=tuple(c for each in stand_ins for c in each.calls.values())
+            )
+        except (CaptureError, InputError) as next_error:
+            further = [part for part in getattr(next_error, "parts", ()) if part not in (*kept, *parts)]
+            is_further_on = further and str(next_error).splitlines()[0] != str(error).splitlines()[0]
+            if isinstance(next_error, CaptureError) and further and (is_further_on or parts == named):
+                kept, choices, error = [*kept, *parts], [[part] for part in further], next_error
+            elif parts == named:
+                raise
+    return None
 
 
 def _capture(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
+    """NumPy is traced only if the model needs that, since its results are then no plain numbers."""
+    try:
+        return _capture_with_loops(reference, model, inputs)
+    except CaptureError as error:
+        if not re.search(r"\b(np|numpy|from_numpy|ndarray|ufunc|Array)\b", str(error)):
+            raise
+    return _capture_with_loops(reference, model, dataclasses.replace(inputs, traces_numpy=True))
+
+
+def _capture_with_loops(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
     try:
         return _capture_once(reference, model, inputs)
     except NotRolled as error:  # It has shown only in the finished graph.
@@ -134,9 +182,8 @@ def _capture(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
     try:
         return _capture_once(reference, model, dataclasses.replace(inputs, rolls_loops=False))
     except CaptureError as error:
-        raise (
-            type(error)(f"{error}{why}") if type(error) in (CaptureError, DataDependent) else error
-        ) from None
+        error.args = (f"{error}{why}",)
+        raise
 
 
 def _capture_once(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
@@ -294,7 +341,7 @@ def _saying_why_not_rolled(loops: Loops) -> Iterator[None]:
 
 
 def _trace_with(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Wrapper, fx.GraphModule]:
-    """Starts again whenever it has learned something about a loop. One that makes the trace fail is given up."""
+    """Starts again whenever it learns something about a loop. One that fails the trace is given up."""
     loops = aids.loops
     for _ in range(_MOST_PLANS):
         loops.rolled.clear()
@@ -319,9 +366,13 @@ def _trace_once(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Wrapper, 
             f: code for f in functions if aids.loops.sites and (code := rewritten(f, aids.loops.sites, Tools))
         }
         wrapper, failure = Wrapper(traced, inputs, aids), None
+        names = [
+            *model_globals(functions, aids.files),
+            *(numpy_globals(functions) if inputs.traces_numpy else ()),
+        ]
         try:
             with (
-                patches.tracing(substitutes(), model_globals(functions, aids.files)),
+                patches.tracing(substitutes(), names),
                 patches.code_replaced(codes),
                 functions_interpreted(),
                 patches.sizes_from_zero() if from_zero else contextlib.nullcontext(),

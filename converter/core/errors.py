@@ -32,6 +32,9 @@ class CheckError(InputError):
 class CaptureError(ConversionError):
     """The model could not be traced into a graph."""
 
+    #: The functions, and the paths of the modules, that hold the line at fault, from the smallest up.
+    parts: tuple[object, ...] = ()
+
 
 class Unsupported(ConversionError):
     """Raised by a rule that cannot express its operator exactly for these arguments."""

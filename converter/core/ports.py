@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 from .sizes import Size
 
+#: The dtypes that TensorRT lacks, with the one that an engine takes or gives for each. Our runtimes convert.
+IN_ENGINE = {"float64": "float32", "int16": "int32", "complex64": "float32", "complex128": "float32"}
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -25,6 +28,11 @@ class Binding:
         sizes = [size for size in self.shape if isinstance(size, int)]
         bits = int(re.sub(r"\D", "", self.dtype.partition("_")[0]) or 8)
         return math.prod(sizes) * bits // 8 if len(sizes) == len(self.shape) else None
+
+    def in_engine(self) -> Binding:
+        """A complex tensor gets a last axis, for its real and its imaginary part."""
+        parts = (2,) if self.dtype.startswith("complex") else ()
+        return Binding(self.name, IN_ENGINE.get(self.dtype, self.dtype), (*self.shape, *parts))
 
 
 #: An engine that draws random numbers has this input too. Its draws follow from that value alone, so the
@@ -78,7 +86,7 @@ class Port(Binding):
     messages: tuple[str, ...] = ()
     #: For a weight, its names in the model's state dict. Tied weights have several.
     aliases: tuple[str, ...] = ()
-    #: For a float64 result, that the engine gives it in float32.
+    #: That the engine has it as `in_engine` says, so that the runtime converts it.
     widened: bool = False
     #: For an argument, that our runtime allocates it and keeps it for many calls, as it does a KV cache.
     steady: bool = False

@@ -16,6 +16,7 @@ from .gelu import recognise_gelu
 from .norms import delay_norms
 from .precision import adopt_quantization, apply_precision
 from .ragged import pad_ragged
+from .sparse import sparse_as_dense
 from .swappable import mark_swappable
 
 #: A pass leaves the capture that it is given as it is. `ir/graph.py` says what holds for its result.
@@ -23,6 +24,7 @@ Pass = Callable[[Capture, Options], Capture]
 
 PASSES: tuple[Pass, ...] = (
     mark_swappable,  # first, so that no pass takes these weights for constants
+    sparse_as_dense,  # before the checks, which then see its indices
     check_operands,  # on the model's own indices, before any pass adds some or pads them
     complex_as_real,  # so that the others need know only real tensors
     pad_ragged,  # lengths that depend on data become fixed ones, with counts

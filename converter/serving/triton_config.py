@@ -42,7 +42,7 @@ def why_python(method: Method) -> str | None:
         "assignments": method.calling and method.calling["result"].get("assigns"),
         "state": method.next_state,
         "swappable weights": method.swappable,
-        "float64 outputs": any(port.widened for port in method.outputs),
+        "a dtype that TensorRT lacks": any(port.widened for port in (*method.inputs, *method.outputs)),
         "outputs that overwrite its inputs": engine.in_place,
         "a budget for the GPU": engine.capped or engine.sweep,
         "profiles": engine.profiles,

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from ..core.errors import SimulationError
+from ..core.ports import IN_ENGINE
 from ..network import Layer, Network, Wire
 from . import dtypes
 from .layers import KERNELS
@@ -62,6 +63,10 @@ def _bind(network: Network, inputs: Mapping[str, torch.Tensor]) -> Values:
         value = inputs[wire.name]
         if not isinstance(value, torch.Tensor):
             raise SimulationError(f"Input {wire.name!r} must be a tensor, not {type(value).__name__}.")
+        if IN_ENGINE.get(str(value.dtype).removeprefix("torch.")) == wire.dtype:  # as the runtimes do
+            value = (torch.view_as_real(value.resolve_conj()) if value.is_complex() else value).to(
+                dtypes.public(wire.dtype)
+            )
         if value.dtype != dtypes.public(wire.dtype):
             raise SimulationError(f"Input {wire.name!r} must be {wire.dtype}, not {value.dtype}.")
         if not _fits(value.shape, wire):

@@ -154,12 +154,14 @@ def compare(
     def call(tensors: Tensors, kept: Callable[[Tensors], Tensors] = dict) -> _Outputs:
         def rounded(seed: int | None) -> Tensors:
             with drawn():
-                return kept(reference(tensors, Rounding(format, seed)))
+                return kept(_real(reference(tensors, Rounding(format, seed))))
 
         with drawn():
-            want = kept(reference(tensors))
+            want = kept(_real(reference(tensors)))
         with drawn():
-            return _Outputs(kept(loaded.compute(tensors)), want, functools.lru_cache(len(SEEDS))(rounded))
+            return _Outputs(
+                kept(_real(loaded.compute(tensors))), want, functools.lru_cache(len(SEEDS))(rounded)
+            )
 
     calls = [call(tensors)]
     verdicts, as_sets = _verdicts(calls[0], loaded.method, format)
@@ -178,6 +180,11 @@ def compare(
         pooled = _judge([c for c in calls if c.got[name].shape == c.want[name].shape], name, format)
         verdicts[name] = verdicts[name] if pooled.problem and verdicts[name].problem else pooled
     return verdicts
+
+
+def _real(tensors: Tensors) -> Tensors:
+    """With the two parts of a complex tensor along a last axis."""
+    return {n: torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for n, x in tensors.items()}
 
 
 def _verdicts(call: _Outputs, method: Method, format: Format) -> tuple[dict[str, Verdict], set[str]]:

@@ -22,6 +22,7 @@ from ..core.program import Method
 from ..ir.calling import structure
 from ..ir.compat import private
 from ..ir.graph import HALF_DTYPES
+from ..ir.ops.own_signs import OwnSigns
 from ..passes.evaluate import widen
 from .rounding import Rounding, widened
 
@@ -73,7 +74,8 @@ class Eager:
         self, model: nn.Module, tensors: Tensors, rounding: Rounding | None, device: torch.device
     ) -> Tensors:
         tensors = {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
-        result = run_eagerly(model, self._inputs, tensors, rounding)
+        with OwnSigns():
+            result = run_eagerly(model, self._inputs, tensors, rounding)
         outputs: Tensors = {}
         try:
             structure.match(self._method.calling["result"], result, outputs, ("the result",))

@@ -75,10 +75,9 @@ def build_engine(piece: Piece, options: Options, guards: Guards) -> Engine:
         raise UnsupportedError(Support.of(failures))
     guards.check_still_dynamic()
     graph = piece.graph.graph
-    inputs = bindings(piece.inputs, val(graph.find_nodes(op="placeholder")), guards)
-    outputs = tuple(
-        dataclasses.replace(end, dtype="float32") if end.dtype == "float64" else end
-        for end in bindings(piece.outputs, val(graph.output_node().args[0]), guards)
+    ends = (piece.inputs, graph.find_nodes(op="placeholder")), (piece.outputs, graph.output_node().args[0])
+    inputs, outputs = (
+        tuple(end.in_engine() for end in bindings(names, val(nodes), guards)) for names, nodes in ends
     )
     profiles = profiles_for(graph, inputs, guards)
     usual = Profile.of(inputs, {**guards.axes, **next(iter(guards.profiles), {})})

@@ -19,7 +19,7 @@ from ...ir.analysis.values import ancestors
 from ...ir.compat import private
 from ...ir.extensions import fp32_sources
 from ...ir.graph import SYMBOLIC, Operator, attribute, bind_schema, faking, on_copies, op_name, val
-from ...ir.traits import attention_mask, may_draw
+from ...ir.traits import attention_mask, may_draw, moves
 from ...ir.transforms.subgraph import trace_function
 from . import registry
 from .tensor import Net, Tensor, Value, WrongResult, current, held
@@ -250,6 +250,8 @@ def run_node(node: fx.Node, values: Mapping[fx.Node, Value]) -> Value:
             result = result.to(working(wanted.dtype))
         elif result.dtype != held(wanted.dtype):
             raise WrongResult(f"dtype {result.dtype}, where PyTorch gives {wanted.dtype}")
+        if wanted.dtype is torch.int16 and not moves(node):
+            result = (result + 2**15) % 2**16 - 2**15
         result.declare(wanted.shape)
         return result
 
@@ -263,7 +265,12 @@ def run_node(node: fx.Node, values: Mapping[fx.Node, Value]) -> Value:
             ):
                 raise NoRule("the shape of its result depends on the values in a tensor")
     args, kwargs = fx.map_arg((node.args, node.kwargs), read)
-    if compute or any(getattr(t, "dtype", None) == torch.float64 for t in private.tree_leaves(expected)):
+    if node.target is torch.ops.aten.view.dtype and {expected.dtype, val(node.args[0]).dtype} & {
+        torch.int16,
+        torch.float64,
+    }:
+        raise NoRule("it reads the bits of a type that TensorRT lacks")
+    if compute or any(torch.is_tensor(t) and held(t.dtype) != t.dtype for t in private.tree_leaves(expected)):
         args, kwargs = private.tree_map_only(torch.dtype, working, (args, kwargs))
     result = check(call(node.target, *args, **kwargs), expected)
     net.check()

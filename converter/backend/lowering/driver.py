@@ -28,6 +28,7 @@ from ...passes.precision.ops import FAKE_QUANTIZE
 from . import registry
 from .chunked_attention import RowsOf, written_out
 from .dispatch import decomposition, run_node
+from .layers import concat
 from .network import NetworkBuilder
 from .patterns.channel_norms import channel_norms
 from .patterns.conditionals import Conditionals, skippable
@@ -38,6 +39,7 @@ from .patterns.rotary import rotations
 from .tensor import Tensor, Value, WrongResult, held
 
 _COMPLEX = torch.ops.aten.complex.default
+_PARTS = (torch.ops.aten.real.default, torch.ops.aten.imag.default)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,13 @@ class _Pattern(Protocol):
 
 class _Absent:
     """Stands for a value that cannot be in a network, such as a complex tensor."""
+
+
+@dataclass
+class _Complex(_Absent):
+    """A complex input or output, whose parts lie along a last axis. No rule can read it."""
+
+    parts: Tensor
 
 
 def lower(
@@ -77,9 +86,9 @@ def lower(
     net.streams.start_at(" ".join(outputs))
     with net.active(), any_size(), torch.no_grad():
         for node, name in zip(graph.find_nodes(op="placeholder"), inputs):
-            values[node] = _placeholder(net, name, val(node))
-            _name_axes(values[node], guards)
-            if isinstance(values[node], _Absent) and not node.users:
+            values[node] = _input(net, name, val(node))
+            _name_axes(getattr(values[node], "parts", values[node]), guards)
+            if type(values[node]) is _Absent and not node.users:
                 failures.append(Failure(node, _why_absent(val(node))))
         patterns: dict[fx.Node, _Pattern] = {
             **written_out(graph),
@@ -96,6 +105,10 @@ def lower(
             try:
                 if node in left_out:
                     raise Unsupported("it is to stay in PyTorch")
+                if (parts := _at_the_door(net, node, values)) is not None:
+                    values[node] = parts
+                    namer.name_new_layers(node)
+                    continue
                 _check_inputs(node, values)
                 visible = conditionals.place(node)
                 net.quantized = any(source.target is FAKE_QUANTIZE for source in node.all_input_nodes)
@@ -116,12 +129,40 @@ def lower(
             namer.name_new_layers(node)
         for node, name in zip(graph.output_node().args[0], outputs):
             try:
-                if not isinstance(values[node], _Absent) or node.op == "placeholder":
+                if isinstance(result := values[node], _Complex):
+                    _mark_output(net, result.parts, torch.float32, name)
+                elif not isinstance(result, _Absent) or node.op == "placeholder":
                     _mark_output(net, values[node], val(node).dtype, name)
             except Unsupported as error:
                 failures.append(Failure(node, str(error)))
             namer.name_new_layers(node)
     return failures
+
+
+def _input(net: NetworkBuilder, name: str, value: Argument) -> Value:
+    """Without fallback, the runtime converts a dtype that TensorRT lacks."""
+    if net.builder.options.fallback is None and torch.is_tensor(value):
+        with contextlib.suppress(Unsupported):
+            if value.is_complex():
+                return _Complex(net.input(name, torch.float32, (*value.shape, 2)))
+            if held(value.dtype) is not value.dtype:
+                return net.input(name, held(value.dtype), value.shape)
+    return _placeholder(net, name, value)
+
+
+def _at_the_door(net: NetworkBuilder, node: fx.Node, values: Mapping[fx.Node, Value]) -> Value:
+    """A part of a complex input, or a complex output from its parts. None for any other node."""
+    if node.target in _PARTS and isinstance(whole := values[node.args[0]], _Complex):
+        return whole.parts.narrow(-1, _PARTS.index(node.target), 1).reshape(val(node).shape)
+    if (
+        node.target is _COMPLEX
+        and net.builder.options.fallback is None
+        and all(user.op == "output" for user in node.users)
+    ):
+        _check_inputs(node, values)
+        parts = (values[part].to(torch.float32).expand(*val(node).shape).unsqueeze(-1) for part in node.args)
+        return _Complex(concat(list(parts), -1))
+    return None
 
 
 def _check_inputs(node: fx.Node, values: Mapping[fx.Node, Value]) -> None:
@@ -186,7 +227,7 @@ def _name_axes(value: Value, guards: Guards) -> None:
 
 
 def _mark_output(net: NetworkBuilder, tensor: Tensor, dtype: torch.dtype, name: str) -> None:
-    # With fallback, PyTorch gives a float64 result exactly. Without, the runtime widens a float32 one.
+    # With fallback, PyTorch gives a float64 result exactly. Without, the runtime converts one in 32 bits.
     net.dtype(held(dtype) if net.builder.options.fallback is None else dtype)
     raw = tensor.to(dtype).trt
     if raw.is_network_input or raw.is_network_output:

@@ -34,8 +34,8 @@ BYTES = (torch.uint8, torch.int8)
 
 
 def held(dtype: torch.dtype) -> torch.dtype:
-    """TensorRT has no float64, so that is computed in float32."""
-    return torch.float32 if dtype == torch.float64 else dtype
+    """TensorRT has no float64 or int16, so those are computed in 32 bits."""
+    return {torch.float64: torch.float32, torch.int16: torch.int32}.get(dtype, dtype)
 
 
 class NetSizes(Protocol):

@@ -26,6 +26,7 @@ from ..make_fx.cuda_on_cpu import on_cpu
 from ..make_fx.source_location import user_line
 from ..model.clone import private_copy
 from ..model.identity import running
+from .untraceable import functions_under_way
 
 _DATA_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
 
@@ -38,16 +39,21 @@ class DataDependent(CaptureError):
         return type(error).__name__ in _DATA_DEPENDENT
 
 
-def depends_on_data(place: Origin, reason: str = "") -> DataDependent:
-    return DataDependent(
+def depends_on_data(place: Origin, reason: str = "") -> CaptureError:
+    error = DataDependent(
         f"The model's control flow depends on the values in a tensor {place}\n"
         f"An engine is one fixed graph{f', and {reason}' if reason else ''}. Use torch.where or torch.cond "
-        'for that line, or run the model with torch.compile(model, backend="to_trt").' + _or_keep(place)
+        "for that line."
     )
+    return _with_parts(error, place)
 
 
-def _or_keep(place: Origin) -> str:
-    return f"\nOr keep that module in PyTorch, with fallback=[{place.module!r}]." if place.module else ""
+def _with_parts(error: CaptureError, place: Origin, cause: BaseException | None = None) -> CaptureError:
+    """With the parts of the model that could stay in Python, from the smallest up."""
+    names = place.module.split(".") if place.module else []
+    modules = [".".join(names[:count]) for count in range(len(names), 0, -1)]
+    error.parts = (*(functions_under_way(cause) if cause else ()), *modules)
+    return error
 
 
 def explain(error: Exception, traced: nn.Module, model: nn.Module, inputs: Inputs) -> ConversionError:
@@ -60,12 +66,12 @@ def explain(error: Exception, traced: nn.Module, model: nn.Module, inputs: Input
     if DataDependent.is_cause(error):
         return depends_on_data(place)
     if op := _without_fake(error):
-        return CaptureError(
+        missing = CaptureError(
             f"The operator {op} has no fake implementation, so its result's shape is unknown {place}\n"
             f'Add one with @torch.library.register_fake("{op.replace(".", "::")}"): a function of the same '
             "arguments that returns empty tensors of the right shape and dtype. See docs/extending.md."
-            + _or_keep(place)
         )
+        return _with_parts(missing, place, error)
     if isinstance(model, Calls):
         return CaptureError(summary(error))
     # Fake tensors word their errors badly. If the inputs are at fault, PyTorch itself says it better.
@@ -73,11 +79,11 @@ def explain(error: Exception, traced: nn.Module, model: nn.Module, inputs: Input
         run_eagerly(private_copy(model, separate=True), inputs, inputs.examples(inputs.modest_sizes()))
     except InputError as bad_input:
         return bad_input
-    return CaptureError(
+    untraceable = CaptureError(
         f"The model runs in PyTorch, but cannot be traced {place}\n{summary(error)}\n"
         "Rewrite that line with torch operators on tensors, or wrap it as a torch.library operator."
-        + _or_keep(place)
     )
+    return _with_parts(untraceable, place, error)
 
 
 def _without_fake(error: Exception) -> str | None:

@@ -15,6 +15,7 @@ import torch
 
 from ...core._trt import DTYPES
 from ...core.errors import InputError
+from ...core.ports import IN_ENGINE
 from ...core.sizes import Range
 from ...core.spec import UNSET, Generation, Input, is_size
 from ...core.text import dtype_name, identifier, memory, unique
@@ -27,8 +28,7 @@ from .profiles import Profiles, joined
 from .record import Recording
 from .spec import Inputs
 
-#: Inputs that TensorRT has no type for are carried in a wider or narrower one (see `lowering`).
-_INPUT_DTYPES = {*DTYPES, "float64", "int16"} - {"int4", "float8_e4m3fn"}
+_INPUT_DTYPES = {*DTYPES, *IN_ENGINE} - {"int4", "float8_e4m3fn"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +183,7 @@ def _typed(name: str, spec: Input, float_dtype: torch.dtype) -> Input:
     if dtype_name(spec.dtype) not in _INPUT_DTYPES:
         raise InputError(
             f"The input {name!r} has dtype {text}, which TensorRT lacks. "
-            f"Use one of: {', '.join(sorted(_INPUT_DTYPES & DTYPES.keys()))}."
+            f"Use one of: {', '.join(sorted(_INPUT_DTYPES))}."
         )
     if spec.example is not None and (spec.example.layout != torch.strided or spec.example.is_meta):
         raise InputError(

@@ -36,6 +36,8 @@ class Inputs:
     #: The most trips of a loop that has no other bound, and whether any loop is rolled (see `loops/`).
     max_length: int | None = None
     rolls_loops: bool = True
+    #: Whether NumPy's functions are traced where they are given sizes or tensors.
+    traces_numpy: bool = False
 
     def runnable(self, which: str) -> dict[str, int]:
         """As `sizes`, for a real run of the model."""
@@ -122,6 +124,8 @@ def _example(
             if size != tensor.shape[axis]:
                 tensor = tensor.index_select(axis, _positions(tensor, axis, size))
         return tensor.contiguous()
+    if spec.dtype.is_complex:
+        return torch.randn(shape, generator=generator, dtype=spec.dtype)
     if spec.dtype.is_floating_point:
         return torch.randn(shape, generator=generator).to(spec.dtype)
     # Without an example, 0 and 1 are the only values sure to be valid as indices and as a mask.

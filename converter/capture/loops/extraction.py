@@ -13,7 +13,6 @@ import torch
 from torch import fx
 
 from ...core.aliases import Raw
-from ...core.text import unique
 from ...ir import meta
 from ...ir.analysis.values import ancestors
 from ...ir.graph import (
@@ -32,6 +31,7 @@ from ...ir.graph import (
 from ...ir.ops.loop import APPEND
 from ...ir.symbolic.shape_env import expression_of, from_data
 from ...ir.traits import is_random
+from ...ir.transforms.loop_bodies import attach
 from .plans import NotRolled
 
 aten = torch.ops.aten
@@ -109,7 +109,7 @@ def _extract(graph: fx.Graph, end: fx.Node) -> None:
             *(n for n in dict.fromkeys(read) if n not in inside and n is not limit and not _is_graph(n)),
         ]
         test, body = _test(end, initial, operands), _body(end, steps, initial, operands, checks)
-        parts = [_attach(graph, name, part) for name, part in (("loop_test", test), ("loop_body", body))]
+        parts = [attach(graph, name, part) for name, part in (("loop_test", test), ("loop_body", body))]
         loop = graph.call_function(
             torch.ops.higher_order.while_loop, (*parts, tuple(initial), tuple(operands))
         )
@@ -192,10 +192,11 @@ def _body(
     for node in (node for node in steps if node not in copies and node is not start):
         shapes = [size for x in _tensors(val(node)) for size in x.shape]
         if any(from_data(expression_of(size)) for size in shapes) or any(
-            x.is_complex() for x in _tensors(val(node))
+            x.is_complex() or x.dtype is torch.float64 for x in _tensors(val(node))
         ):
             raise NotRolled(
-                f"{op_name(node)} gives a complex tensor, or another shape on each trip, {origin(node)}"
+                f"{op_name(node)} gives float64 or complex numbers, or another shape on each trip, "
+                f"{origin(node)}"
             )
         copies[node] = _by_tensor_index(graph, node, read) or graph.node_copy(node, read)
     add, extra = functools.partial(emit, graph, end), iter(inputs[len(carried) :])
@@ -212,7 +213,7 @@ def _tensors(value: Raw) -> list[torch.Tensor]:
 
 
 def _by_tensor_index(graph: fx.Graph, node: fx.Node, read: Raw) -> fx.Node | None:
-    """`x[t]` and `x[t : t + 2]` as a gather, or a scatter: a slice's place cannot follow from a trip's number."""
+    """`x[t]` and `x[t : t + 2]` as a gather or a scatter: a slice cannot move with a trip's number."""
     name = called(node)
     if name not in ("select", "slice", "narrow", "select_scatter", "slice_scatter"):
         return None
@@ -241,9 +242,3 @@ def _by_tensor_index(graph: fx.Graph, node: fx.Node, read: Raw) -> fx.Node | Non
         )
     picked = add(aten.index_select.default, x, dim, places)
     return add(aten.select.int, picked, dim, 0) if name == "select" else picked
-
-
-def _attach(graph: fx.Graph, name: str, part: fx.GraphModule) -> fx.Node:
-    root = graph.owning_module
-    root.add_module(name := unique(name, dict(root.named_children())), part)
-    return graph.get_attr(name)

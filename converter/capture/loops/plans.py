@@ -58,15 +58,18 @@ class Loops:
     #: The loops that this trace has begun to roll.
     rolled: list[Site] = field(default_factory=list)
 
+    #: TorchScript's loops that can end early and are being run trip by trip. They have no source to read.
+    scripts: list[Site] = field(default_factory=list)
+
     def needs_number(self, place: Origin, from_values: bool) -> bool:
-        """Python needs a size, or a tensor's value, as a plain number. True if a loop may make that needless."""
+        """Python needs a size, or a tensor's value, as a number. True if a loop may make that needless."""
         return self.enabled and self._add(
             self.sites, sites_counted_at(place.file, place.line, later=from_values)
         )
 
     def branches(self, place: Origin) -> bool:
         """Python branches on a tensor's value. True if that may end a loop which is not rolled yet."""
-        found = sites_ended_at(place.file, place.line) if self.enabled else set()
+        found = ({*self.scripts[-1:]} or sites_ended_at(place.file, place.line)) if self.enabled else set()
         self._add(self.sites, found)
         return self._add(self.ending, found)
 

@@ -58,6 +58,8 @@ class Variables(NamedTuple):
     own: tuple[str, ...]
     #: Whether the body can end the loop.
     exits: bool
+    #: Whether it is a `while` with a test. Its last trip then makes only that.
+    tested: bool = False
 
 
 @functools.lru_cache(maxsize=64)
@@ -253,7 +255,8 @@ class _Rewriter(ast.NodeTransformer):
         if site not in self._sites or others or first.ifs:
             return node
         parts = {"ITEMS": self._sequence(first.iter), "ELEMENT": node.elt, "TARGET": first.target}
-        template = f"TOOLS.comprehension({tuple(site)}, TOOLS.items(ITEMS), lambda _item: [ELEMENT for TARGET in [_item]][0])"
+        element = "lambda _item: [ELEMENT for TARGET in [_item]][0]"
+        template = f"TOOLS.comprehension({tuple(site)}, TOOLS.items(ITEMS), {element})"
         return _filled(template, node, **parts)[0].value
 
     def _sequence(self, node: Raw) -> Raw:
@@ -317,7 +320,7 @@ class _Rewriter(ast.NodeTransformer):
         return [node for node in found if not min(start, loop.lineno) <= getattr(node, "lineno", 0) <= end]
 
     def _can_move(self, loop: ast.For | ast.While) -> bool:
-        """Not if the body yields, returns from a `with` or a `try`, or sets a variable that another function sees."""
+        """Not if the body yields, returns from a `with` or a `try`, or sets another function's variable."""
         inside, function = list(_within(loop.body)), self._functions[-1]
         declared = {
             n
@@ -350,7 +353,8 @@ class _Rewriter(ast.NodeTransformer):
         returned = _names(node for node in _within(body) if isinstance(node, ast.Return))
         lasting = stored & (_names(self._outside(loop, ast.Name), ast.Load) | returned)
         groups = named | stored, _set_before_read(body) - lasting, lasting, own
-        return Variables(*(tuple(sorted(group)) for group in groups), _exits(body))  # type: ignore[call-arg]
+        tested = isinstance(loop, ast.While) and not isinstance(loop.test, ast.Constant)
+        return Variables(*(tuple(sorted(group)) for group in groups), _exits(body), tested)  # type: ignore[call-arg]
 
 
 def _free(function: Raw) -> set[str]:

@@ -8,7 +8,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import sympy
 import torch
@@ -19,7 +19,6 @@ from ...ir.analysis.alias import storage
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC, Size, arguments, called, same_shape, val, written_arguments
 from ...ir.symbolic.shape_env import expression_of, from_data
-from ..branches.explorer import PathExplorer
 from ..branches.frame_state import FrameState
 from ..effects.snapshot import Heap
 from . import sequences
@@ -27,6 +26,9 @@ from .extraction import END, START
 from .plans import Blank, Loops, NotRolled, Plan, Replan
 from .rewriting import Site, Variables
 from .sequences import Collected, Growing, Items
+
+if TYPE_CHECKING:
+    from ..branches.explorer import PathExplorer
 
 #: Takes an item and the variables, and gives the code by which it ends and the variables again.
 Body = Callable[..., tuple[int, Mapping[str, Raw]]]
@@ -84,12 +86,31 @@ class Tools:
             (ends or site in trace.loops.ending) and items.length > _FEW_TRIPS
         )
 
+    @classmethod
+    def rolls_script(cls, site: Site, items: Items | None) -> bool:
+        """A `while` of TorchScript is rolled only once it has been seen to branch on a value."""
+        trace = _TRACE.get()
+        return (
+            trace is not None and (items is not None or site in trace.loops.ending) and cls.rolls(site, items)
+        )
+
+    @staticmethod
+    @contextlib.contextmanager
+    def running_script(site: Site) -> Iterator[None]:
+        running = trace.loops.scripts if (trace := _TRACE.get()) else []
+        running.append(site)
+        try:
+            yield
+        finally:
+            running.pop()
+
     @staticmethod
     def roll(
         site: Raw, items: Items | None, body: Body, values: Mapping[str, Raw], names: Raw
     ) -> tuple[Raw, Raw]:
         """The code by which the loop has ended, and the variables after it."""
-        assert (trace := _TRACE.get()) is not None
+        trace = _TRACE.get()
+        assert trace is not None
         trace.loops.rolled.append(site := Site(*site))
         if not trace.paths.values:
             trace.paths.abandon(Replan())
@@ -235,7 +256,9 @@ class _Loop:
         if bound is not None and not (most is not None and most <= bound):
             whole = code != 0 if length is None else (code != 0) | (trips == length)
             private.assert_async(
-                whole, f"The loop makes more than {bound} trips. Convert with a larger max_length=."
+                whole,
+                f"The loop makes more than {self.max_length or bound} trips. Convert with a larger "
+                f"max_length=.",
             )
         with torch.no_grad():
             for index, contents in zip(written, ends):
@@ -264,7 +287,7 @@ class _Loop:
     def _trip(
         self, number: Size, growing: Mapping[str, Growing], lasts: Sequence[str]
     ) -> tuple[torch.Tensor, list[torch.Tensor], list[torch.Tensor]]:
-        """The code, the next values of what is carried, and the rows for the lists. It runs once for each arm."""
+        """The code, the next values of what is carried, and the lists' rows. It runs once for each arm."""
         variables, plan = self.variables, self.plan
         before, everything = FrameState(variables), Heap((self.body, variables))
         versions, lengths = (
@@ -365,10 +388,11 @@ class _Loop:
                     raise NotRolled("it writes to a tensor that none of its variables holds")
 
     def _bound(self, length: Size | None, collects: bool) -> int | None:
-        """The most trips that the engine makes. None if that is the loop's length, or if no bound is needed."""
+        """The most trips that the engine makes. None if that is the loop's length, or none is needed."""
         if length is not None and not from_data(expression_of(length)):
             return None
-        found = _upper_bound(length) or self._last_trip() or self.max_length
+        given = self.max_length and max(self.max_length + self.names.tested - self.plan.peeled, 1)
+        found = _upper_bound(length) or self._last_trip() or given
         if found is None and collects:
             raise NotRolled(
                 "nothing bounds the list that it fills. Give max_length=, the most trips that it makes"
@@ -384,7 +408,11 @@ class _Loop:
         lines = [side.as_poly(_TRIP).all_coeffs() for side in sides if side.is_polynomial(_TRIP)]
         ends = sorted(int(-line[1] // line[0]) + more for line in lines if len(line) == 2 for more in (0, 1))
         return next(
-            (end + 1 for end in ends if end >= 0 and going_on.xreplace({_TRIP: sympy.Integer(end)}) == False),
+            (
+                end + 1
+                for end in ends
+                if end >= 0 and going_on.xreplace({_TRIP: sympy.Integer(end)}) is sympy.false
+            ),
             None,
         )
 

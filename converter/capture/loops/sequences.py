@@ -74,7 +74,7 @@ def call(function: Raw, /, *args: Raw, **kwargs: Raw) -> Raw:
 
 
 class Growing:
-    """A list within the body of its loop. It can be appended to, and asked for its length and its last item."""
+    """A list within its loop's body. It can be appended to, and asked for its length and its last item."""
 
     def __init__(self, length: Size | None, last: torch.Tensor | None) -> None:
         self._length, self._last = length, last

@@ -17,10 +17,10 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from ...ir.analysis.layout_dependence import contiguity, view_condition
 from ...ir.compat import private
 from ...ir.extensions import trace_as
-from ...ir.graph import SYMBOLIC, called, smallest, statically_known, val
+from ...ir.graph import SYMBOLIC, called, same_shape, smallest, statically_known, val
 from ...ir.symbolic.shape_env import ShapeOracle, expression_of, from_data
 from ...ir.traits import only_copies
-from . import autograd, packed_sequence
+from . import autograd, flex_attention, packed_sequence
 from .fft import frequencies, istft, to_length
 from .interpolate import interpolate
 from .pad import pad
@@ -53,6 +53,7 @@ def _told_causal(mask: torch.Tensor | None, is_causal: bool | None, size: int | 
 for _detect in private.present("detect_is_causal_mask"):
     trace_as(_detect)(_told_causal)
 
+trace_as(flex_attention.ORIGINAL)(flex_attention.written_out)
 _instead_of(F.pad)(pad)
 _instead_of(torch.istft, torch.Tensor.istft)(istft)
 for _kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
@@ -243,6 +244,29 @@ def _cdist(x1: torch.Tensor, x2: torch.Tensor, p: float = 2.0, compute_mode: str
     return torch.ops.aten._cdist_forward.default(x1, x2, float(p), None)
 
 
+@_instead_of(torch.linalg.lstsq)
+def _lstsq(
+    input: torch.Tensor, b: torch.Tensor, rcond: float | None = None, *, driver: str | None = None
+) -> Any:
+    """By the pseudoinverse, with the results that each driver gives on a CPU."""
+    if not input.is_floating_point():
+        return NotImplemented
+    driver, (height, width) = (driver or "gelsy").lower(), input.shape[-2:]
+    vectors = b.ndim == 1 or (b.ndim == input.ndim - 1 and same_shape(b.shape, input.shape[:-1]))
+    b, residuals = b[..., None] if vectors else b, input.new_zeros(0)
+    least = torch.finfo(input.dtype).eps * max(height, width) if rcond is None else rcond
+    least = 0.0 if driver == "gels" else torch.finfo(input.dtype).eps / 2 if least < 0 else least
+    x, values = torch.linalg.pinv(input, rtol=least) @ b, torch.linalg.svdvals(input)
+    rank = (values > least * values[..., :1]).sum(-1)
+    if height > width and driver != "gelsy":
+        residuals = (input @ x - b).square().sum(-2)
+        if driver != "gels":  # These give none if a matrix has less than full rank.
+            residuals = residuals[(rank == width).all().expand(residuals.shape[0])]
+    rank = rank.new_zeros(0) if driver == "gels" else rank
+    values = values if driver in ("gelsd", "gelss") else input.new_zeros(0)
+    return torch.return_types.linalg_lstsq((x[..., 0] if vectors else x, residuals, rank, values))
+
+
 class _Branch(torch.nn.Module):
     """A call of its own, so that the arms are merged where it ends."""
 
@@ -264,12 +288,12 @@ def _cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
 
 @_instead_of(torch.Tensor.__setitem__)
 def _setitem(x: torch.Tensor, index: Any, value: Any) -> Any:
-    """PyTorch can read `x[:, t]` where `t` follows from data, as a loop's trip does, but not assign to it."""
+    """PyTorch can read `x[:, t]` where `t` is symbolic, as a loop's trip is, but not assign to it."""
     parts = index if isinstance(index, tuple) else (index,)
     if not all(part is None or part is ... or type(part) in (int, torch.SymInt, slice) for part in parts):
         return NotImplemented
-    numbers = [n for part in parts for n in ((part.start, part.stop) if type(part) is slice else (part,))]
-    if not any(_dynamic(number) and from_data(expression_of(number)) for number in numbers):
+    ends = [end for part in parts if type(part) is slice for end in (part.start, part.stop)]
+    if not _dynamic(*parts) and not any(_dynamic(end) and from_data(expression_of(end)) for end in ends):
         return NotImplemented
     target = x[index]
     if not isinstance(value, torch.Tensor):

@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 
 from ...ir.compat import private
+from ...ir.ops.own_signs import with_own_signs
 from ..make_fx.shadow_ops import stand_in
-from . import packed_sequence
+from . import numpy_arrays, packed_sequence, quantized
 from .functions import SUBSTITUTES
 
 aten = torch.ops.aten
@@ -52,6 +53,9 @@ def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return packed_sequence.recur(_RECURRENT[func].overloadpacket.__name__, *args)
     elif func in SUBSTITUTES and (result := SUBSTITUTES[func](*args, **kwargs)) is not NotImplemented:
         return result
+    for substitute in (with_own_signs, quantized.call, numpy_arrays.call):
+        if (result := substitute(func, args, kwargs)) is not NotImplemented:
+            return result
     return func(*args, **kwargs)
 
 

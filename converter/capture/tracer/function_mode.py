@@ -21,7 +21,7 @@ from ..branches.explorer import PathExplorer
 from ..make_fx.cuda_on_cpu import CudaOnCpu
 from ..make_fx.source_location import is_the_users, line_of
 from ..normalize.explicit_fp32 import DtypeReads
-from ..overrides import meta_kernels
+from ..overrides import meta_kernels, quantized
 from .python_reads import ON_VALUES, Questions, Reads
 from .weight_values import READS, WeightValues
 
@@ -96,7 +96,8 @@ class TracingMode(TorchFunctionMode):
                 return picked
             if (result := self.reads.call(func, args, kwargs, frame)) is not NotImplemented:
                 return result
-            return meta_kernels.call(*self.device.adapt(*self.reads.with_sizes(func, args, kwargs)))
+            given = quantized.with_known_grid(func, args, self.constants.value) if self.constants else args
+            return meta_kernels.call(*self.device.adapt(*self.reads.with_sizes(func, given, kwargs)))
 
         operands = private.tree_leaves((args, kwargs)) if self.paths.dynamic else ()
         try:

@@ -1,4 +1,4 @@
-"""Puts one operator in place of each module that is to stay in PyTorch without being traced.
+"""Puts one operator in place of each module or function that is to stay in Python without being traced.
 
 Its results' shapes are learned from real calls. That proves nothing, so it checks them on every call.
 """
@@ -7,8 +7,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import json
-from collections.abc import Sequence
+import sys
+import threading
+import types
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,11 +22,15 @@ from ...core.aliases import Raw
 from ...core.errors import CaptureError, InputError
 from ...ir.calling import structure
 from ...ir.calling.structure import Tree
+from ...ir.compat import private
 from ...ir.ops.call_module import CALL_MODULE, Axis, KeptCall
+from ...ir.ops.foreign import Foreign, Function, as_arrays, as_tensors, name_of
 from ...ir.ops.own_draws import OwnDraws
 from ..diagnostics.explain import run_eagerly
+from ..effects.snapshot import Heap
 from ..inputs.spec import Inputs
 from ..model.clone import private_copy
+from ..overrides.numpy_arrays import Array
 
 _Shapes = list[tuple[int, ...]]
 
@@ -118,13 +126,62 @@ def _flat(value: Raw, with_sizes: bool) -> tuple[Tree, list[torch.Tensor], list[
     return structure.describe(value, collect), tensors, sizes
 
 
-def with_stand_ins(model: nn.Module, inputs: Inputs, paths: Sequence[str]) -> tuple[nn.Module, list[StandIn]]:
-    """A copy of `model` in which the modules at these paths are not traced."""
+@contextlib.contextmanager
+def _called_through(stand_in: StandIn, function: Function, model: nn.Module) -> Iterator[None]:
+    """Wherever a module or one of the model's closures holds `function`. Other threads still reach it."""
+    thread = threading.get_ident()
+
+    @functools.wraps(function)
+    def call(*args: Raw, **kwargs: Raw) -> Raw:
+        traced = any(
+            type(leaf) in (Array, private.FakeTensor) for leaf in private.tree_leaves((args, kwargs))
+        )
+        kinds, given = as_tensors(
+            (args, kwargs), lambda x: x.tensor if type(x) is Array else torch.tensor(x.copy())
+        )
+        if not (traced or (stand_in.learning and kinds and threading.get_ident() == thread)):
+            return function(*args, **kwargs)
+        return as_arrays(*stand_in(kinds, given), Array if traced else torch.Tensor.numpy)
+
+    vars(call)["stays_in_python"] = True
+    scopes = [
+        vars(module)
+        for module in (*sys.modules.values(), *model.modules())
+        if isinstance(module, (types.ModuleType, nn.Module))
+    ]
+    places = [
+        (names.__setitem__, name) for names in scopes for name, value in [*names.items()] if value is function
+    ]
+    for cell in (cell for each in Heap(model).functions for cell in each.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # it is empty
+            places += [(cell.__setattr__, "cell_contents")] * (cell.cell_contents is function)
+    with contextlib.ExitStack() as stack:
+        for assign, name in places:
+            stack.callback(assign, name, function)
+            assign(name, call)
+        yield
+
+
+@contextlib.contextmanager
+def with_stand_ins(
+    model: nn.Module, inputs: Inputs, parts: Sequence[str | Function]
+) -> Iterator[tuple[nn.Module, list[StandIn]]]:
+    """A copy of `model` in which these functions, and the modules at these paths, are not traced."""
     traced, kept, made = private_copy(model), private_copy(model, own_containers=True), []
-    for path in paths:
-        if not any(path.startswith(f"{other}.") or (not other and path) for other in paths):
-            made.append(StandIn(path, kept.get_submodule(path)))
-            traced.get_submodule(path).forward = made[-1]
+    paths = [part for part in parts if isinstance(part, str)]
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            if not isinstance(part, str):
+                made.append(StandIn(name_of(part), Foreign(part)))
+                stack.enter_context(_called_through(made[-1], part, traced))
+            elif not any(part.startswith(f"{other}.") or (not other and part) for other in paths):
+                made.append(StandIn(part, kept.get_submodule(part)))
+                traced.get_submodule(part).forward = made[-1]
+        _learn(traced, inputs, made)
+        yield traced, made
+
+
+def _learn(traced: nn.Module, inputs: Inputs, made: list[StandIn]) -> None:
     with OwnDraws():
         run_eagerly(traced, inputs, inputs.examples(inputs.sizes("opt")))
         for seed, end in enumerate(("opt", "min", "max"), 1):
@@ -132,4 +189,3 @@ def with_stand_ins(model: nn.Module, inputs: Inputs, paths: Sequence[str]) -> tu
                 run_eagerly(traced, inputs, inputs.examples(inputs.sizes(end), seed))
     for stand_in in made:
         stand_in.learning = False
-    return traced, made

@@ -281,7 +281,7 @@ def transforms_run_by(call: Callable[..., object]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def code_replaced(codes: Mapping[types.FunctionType, types.CodeType]) -> Iterator[None]:
-    """For functions of the user's whose loops are rewritten. Other threads run the new code, to the same effect."""
+    """For the user's functions whose loops are rewritten. In other threads, the new code does the same."""
     before = {function: function.__code__ for function in codes}
     try:
         for function, code in codes.items():

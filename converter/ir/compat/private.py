@@ -40,6 +40,8 @@ HOMES = {
     "detect_is_causal_mask": "torch.nn.modules.transformer:_detect_is_causal_mask",
     "scan": "torch._higher_order_ops.scan:scan",
     "associative_scan": "torch._higher_order_ops.associative_scan:associative_scan",
+    "TransformGetItemToIndex": "torch._dynamo._trace_wrapped_higher_order_op:TransformGetItemToIndex",
+    "torch_numpy": "torch._numpy",
     "inline_script": "torch._C:_jit_pass_inline",
     # Fake tensors and symbolic sizes
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",

@@ -13,12 +13,14 @@ import torch
 from torch import nn
 
 from ...core import pickles
-from ...core.aliases import Raw
+from ...core.aliases import Json, Raw
 from ...core.errors import InputError
+from ...core.text import dtype_name
 from ..calling import structure
 from ..calling.structure import Tree
 from ..compat import private
 from ..graph import Size
+from .foreign import Foreign, Function, named
 
 _LIBRARY = torch.library.Library("trt_converter", "FRAGMENT")
 _LIBRARY.define("call_module(Tensor[] tensors, SymInt[] sizes, str key) -> Tensor[]")
@@ -87,6 +89,29 @@ class KeptCall:
 def restored(path: str, module: nn.Module, trees: str, results: Raw, key: str) -> KeptCall:
     arguments, result = json.loads(trees)
     return _CALLS.get(key) or KeptCall(path, module, arguments, result, results, key)
+
+
+def described(call: KeptCall) -> Json:
+    """The call of a function, as a saved model holds it."""
+    results = [[dtype_name(dtype), axes] for dtype, axes in call.results]
+    return {
+        "name": call.path,
+        "key": call.key,
+        "arguments": call.arguments,
+        "result": call.result,
+        "results": results,
+    }
+
+
+def from_description(data: Json, allowed: Sequence[Function]) -> KeptCall:
+    module = Foreign(named(data["name"], allowed))
+    results = [
+        (getattr(torch, dtype), [tuple(axis) if isinstance(axis, list) else axis for axis in axes])
+        for dtype, axes in data["results"]
+    ]
+    return restored(
+        data["name"], module, json.dumps([data["arguments"], data["result"]]), results, data["key"]
+    )
 
 
 def kept_call(key: str) -> KeptCall:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import torch
 from torch import fx
@@ -14,6 +17,7 @@ from ...core.text import unique
 from ...ir import meta
 from ...ir.graph import Operator, Size, copy_module, emit, finish, origin, statically_known, val
 from ...ir.symbolic.shape_env import from_data
+from ...ir.transforms.loop_bodies import on_any_trip, own_copy
 from .. import rows
 
 aten = torch.ops.aten
@@ -67,6 +71,18 @@ class Assumptions:
                 return
             fails = emit_plain(of, aten.logical_and.default, fails, flag)
         self._found[fails] = message
+
+    @contextlib.contextmanager
+    def within(self, loop: fx.Node) -> Iterator[Assumptions]:
+        """Those of a loop's body. They fail here if they do on any trip."""
+        inner = copy.copy(self)
+        inner.module, inner._found, inner._batch = own_copy(loop), {}, None
+        yield inner
+        for fails, message in zip(
+            inner._found and on_any_trip(loop, inner.module, [*inner._found]), inner._found.values()
+        ):
+            with loop.graph.inserting_before(fails.next):
+                self.add(fails, message, fails)
 
     def result(self) -> Capture:
         if not self._found:

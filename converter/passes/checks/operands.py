@@ -18,6 +18,7 @@ from ...ir.analysis.intervals import Intervals
 from ...ir.analysis.values import ancestors
 from ...ir.graph import SYMBOLIC, arguments, called, op_name, origin, val
 from ...ir.traits import Family, has_many_scores, in_family
+from ...ir.transforms.loop_bodies import loops_in
 from .assumptions import Assumptions, emit_plain
 
 aten = torch.ops.aten
@@ -44,15 +45,21 @@ class _Index:
 
 
 def check_operands(captured: Capture, options: Options) -> Capture:
-    checks, intervals, seen = Assumptions(captured), Intervals(), set[object]()
-    graph = checks.module.graph
+    _check_graph(checks := Assumptions(captured))
+    return checks.result()
+
+
+def _check_graph(checks: Assumptions) -> None:
+    graph, intervals, seen = checks.module.graph, Intervals(), set[object]()
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         with graph.inserting_before(node):
             for index in _indices(node):
                 _check_index(checks, intervals, node, index, seen)
             _check_divisor(checks, intervals, node)
             _check_matrix(checks, node)
-    return checks.result()
+    for loop in loops_in(graph):
+        with checks.within(loop) as inner:
+            _check_graph(inner)
 
 
 def _indices(node: fx.Node) -> Iterator[_Index]:

@@ -25,6 +25,7 @@ from ...ir.graph import (
 )
 from ...ir.signature import Signature
 from ...ir.traits import Access, Family, attention_mask, contraction, in_family, is_matrix, moves, traits
+from ...ir.transforms.loop_bodies import loops_in, own_copy
 from ..evaluate import needs_own_dtype
 from .kinds import STATISTICS, by_kind, updates_of_state
 from .ops import DEQUANTIZE, FAKE_QUANTIZE
@@ -99,6 +100,20 @@ def assign(
                 meta.COMPUTE.set(node, dtype)
             else:
                 _store_once(node, dtype)
+    for loop in loops_in(graph):
+        if (chosen := pins(origin(loop).module) or dtype) in HALF_DTYPES and loop not in unfit:
+            _assign_in_body(loop, chosen, pins)
+
+
+def _assign_in_body(loop: fx.Node, dtype: torch.dtype, pins: Pins) -> None:
+    """Only the layers with weights. What is carried stays as it is, or each trip would round it again."""
+    graph = own_copy(loop).graph
+    for node in graph.nodes:
+        weighted = node.op == "call_function" and (is_matrix(node) or called(node).endswith("_cell"))
+        if weighted and _has_choice(node) and not meta.WIDENED.get(node):
+            meta.COMPUTE.set(node, pins(origin(node).module) or dtype)
+    for inner in loops_in(graph):
+        _assign_in_body(inner, dtype, pins)
 
 
 def _on_inputs(graph: fx.Graph, unknown: UnknownRange, io_dtype: torch.dtype | None) -> set[fx.Node]:

@@ -24,7 +24,7 @@ from ...ir.graph import (
     val,
 )
 from ...ir.ops.stored_weights import NEAREST_CODES, SCALED_CODES, over_blocks
-from .ops import DEQUANTIZE, FAKE_QUANTIZE, LARGEST, spread
+from .ops import DEQUANTIZE, FAKE_QUANTIZE, LARGEST, spread, to_codes
 from .quantize import constants
 
 _FAKE = ("aten.fake_quantize_per_tensor_affine", "aten.fake_quantize_per_channel_affine")
@@ -33,6 +33,8 @@ _QUANTIZE = ("quantized_decomposed.quantize_per_tensor", "quantized_decomposed.q
 _DEQUANTIZE = ("quantized_decomposed.dequantize_per_tensor", "quantized_decomposed.dequantize_per_channel")
 #: What capture makes of torchao's tensor subclasses.
 _STORED = (str(SCALED_CODES.overloadpacket), str(NEAREST_CODES.overloadpacket))
+#: What each of Model Optimizer's quantizers calls.
+_MODELOPT = "tensorrt.quantize_op"
 
 
 def adopt_quantization(captured: Capture, options: Options) -> Capture:
@@ -41,13 +43,16 @@ def adopt_quantization(captured: Capture, options: Options) -> Capture:
 
 def adopt(module: fx.GraphModule) -> fx.GraphModule:
     """`module` must have had its constants folded."""
-    if not any(op_name(node) in (*_FAKE, *_DEQUANTIZE, *_STORED) for node in module.graph.nodes):
+    if not any(op_name(node) in (*_FAKE, *_DEQUANTIZE, *_STORED, _MODELOPT) for node in module.graph.nodes):
         return module
     module, inexact = copy_module(module), []
     for node in list(module.graph.nodes):
         if op_name(node) in _STORED:
             with module.graph.inserting_before(node):
                 node.replace_all_uses_with(_stored(node))
+        elif op_name(node) == _MODELOPT:
+            with module.graph.inserting_before(node):
+                node.replace_all_uses_with(_modelopt(node))
         elif op_name(node) in (*_FAKE, *_DEQUANTIZE) and (found := _read(node)):
             source, scale, zero, _, low, high = found
             if not (scale > 0).all() or not scale.isfinite().all():
@@ -92,6 +97,30 @@ def _stored(node: fx.Node) -> fx.Node:
     format = "int8" if format == "int4" and rows.numel() % 2 else format
     made = emit(graph, node, DEQUANTIZE, *constants(graph, source.target, rows, scale), 0, format, dtype)
     return made if rows is codes else emit(graph, node, torch.ops.aten.reshape.default, made, [*codes.shape])
+
+
+def _modelopt(node: fx.Node) -> fx.Node:
+    """Its grid is given by `amax`, the value of the largest code. The node itself if that is not fixed."""
+    given, source = arguments(node), node.args[0]
+    format = {0: "int8", 4: "fp8"}.get(given["exponent_bits"])
+    if not is_constant(given["amax"]) or format is None:
+        return node
+    top = LARGEST[format] if format == "fp8" else 2 ** (given["num_bits"] - 1 + given["unsigned"]) - 1
+    low = 0 if given["unsigned"] else -top if given["narrow_range"] or format == "fp8" else -top - 1
+    amax = attribute(given["amax"]).detach().float()
+    scale = amax.where(amax > 0, 1) / top
+    if not is_constant(source):
+        fits = scale.numel() == 1 and amax > 2**-24
+        return emit(node.graph, node, FAKE_QUANTIZE, source, float(scale), low, top, format) if fits else node
+    values = node.target(attribute(source).detach(), amax, *node.args[2:], **node.kwargs)
+    axes = [axis for axis, size in enumerate(scale.shape, values.ndim - scale.ndim) if size > 1] or [0]
+    if values.ndim < 2 or axes[1:] or (format == "int8" and top > 127):
+        return emit_constant(node.graph, source.target, values)
+    codes = to_codes(values.float() / scale, low, top, format)
+    stored = constants(
+        node.graph, source.target, codes.char() if format == "int8" else codes, scale.flatten()
+    )
+    return emit(node.graph, node, DEQUANTIZE, *stored, axes[0], format, values.dtype)
 
 
 def _settings(node: fx.Node) -> tuple[torch.Tensor, torch.Tensor, int, int, int] | None:

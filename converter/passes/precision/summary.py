@@ -15,6 +15,7 @@ from ...core.text import plural
 from ...ir import meta
 from ...ir.graph import called, floats, in_float64, op_name, origin, val
 from ...ir.traits import factors, flops, is_matrix, moves, total_flops
+from ...ir.transforms.loop_bodies import nodes_within
 from .assign import NAMES, PINNED
 from .kinds import STATISTICS
 from .ops import DEQUANTIZE, FAKE_QUANTIZE
@@ -25,12 +26,13 @@ _COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
 def dtype_of(node: fx.Node) -> torch.dtype:
     """The coarsest float dtype that a node reads, computes in or gives."""
     own = [tensor.dtype for tensor in floats([val(node), *val(node.all_input_nodes)])]
+    own += filter(None, map(meta.COMPUTE.get, nodes_within(node)))
     return meta.COMPUTE.get(node) or min(own, key=_COARSEST_FIRST.index, default=torch.float32)
 
 
 def float_format(module: fx.GraphModule, tf32: bool) -> str:
     """The coarsest rounding that any node was told to use, which verification must allow for."""
-    used = {meta.COMPUTE.get(node) for node in module.graph.nodes}
+    used = {meta.COMPUTE.get(each) for node in module.graph.nodes for each in nodes_within(node)}
     products = (node for node in module.graph.nodes if is_matrix(node) and not meta.COMPUTE.on(node))
     used |= {tensor.dtype for node in products for tensor in floats(val(node))}  # under the model's autocast
     return next((NAMES[dtype] for dtype in _COARSEST_FIRST[:2] if dtype in used), "tf32" if tf32 else "fp32")
@@ -46,7 +48,8 @@ class Summary(TypedDict):
 
 
 def summarize(module: fx.GraphModule, tf32: bool) -> Summary:
-    nodes = [node for node in module.graph.nodes if node.op == "call_function"]
+    """A loop's body counts once."""
+    nodes = [each for node in module.graph.nodes for each in nodes_within(node) if each.op == "call_function"]
     counts: collections.Counter[str] = collections.Counter()
     for node in nodes:
         if count := flops(node):

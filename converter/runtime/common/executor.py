@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from ...core.aliases import Raw
-from ...core.ports import SEED
+from ...core.ports import SEED, Port
 from ...core.program import Method
 
 #: Tensors of the device's own kind, and the sizes of axes, by name.
@@ -30,7 +30,11 @@ class Device(Protocol):
     def seed(self) -> Raw:
         """A new value for `SEED`."""
 
-    def as_float64(self, tensor: Raw) -> Raw: ...
+    def to_engine(self, tensor: Raw, port: Port) -> Raw:
+        """An input of a dtype that TensorRT lacks, as `port.in_engine()`."""
+
+    def from_engine(self, tensor: Raw, port: Port) -> Raw:
+        """The inverse."""
 
     def check(self, method: Method, written: Values) -> None:
         """Raise if a check among these outputs of a step has failed, or have a later call do so."""
@@ -39,6 +43,7 @@ class Device(Protocol):
 def execute(method: Method, device: Device, inputs: Mapping[str, Raw]) -> Values:
     """The method's outputs, checked and cut to length. The caller has checked the `inputs`."""
     values = {**inputs, **device.weights}
+    values |= {port.name: device.to_engine(values[port.name], port) for port in method.inputs if port.widened}
     if method.takes_seed:
         values[SEED.name] = device.seed()
     for run, finished in zip(device.steps, [[]] if method.on_host else method.last_uses):
@@ -48,6 +53,6 @@ def execute(method: Method, device: Device, inputs: Mapping[str, Raw]) -> Values
             del values[name]
     method.trim(values)
     return {
-        port.name: device.as_float64(values[port.name]) if port.widened else values[port.name]
+        port.name: device.from_engine(values[port.name], port) if port.widened else values[port.name]
         for port in method.outputs
     }

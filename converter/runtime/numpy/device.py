@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 import safetensors
 
-from ...core.ports import Role
+from ...core.ports import Port, Role
 from ...core.program import Method, Program
 from ..offload.tiles import shape_at
 from .cuda_numpy import NumpyEngine, Values, numpy_dtype
@@ -54,8 +54,15 @@ class NumpyDevice:
     def seed(self) -> np.ndarray:
         return np.random.randint(2**60, size=1, dtype=np.int64)
 
-    def as_float64(self, array: np.ndarray) -> np.ndarray:
-        return array.astype(np.float64)
+    def to_engine(self, array: np.ndarray, port: Port) -> np.ndarray:
+        parts = np.stack([array.real, array.imag], -1) if np.iscomplexobj(array) else array
+        return parts.astype(port.in_engine().dtype)
+
+    def from_engine(self, array: np.ndarray, port: Port) -> np.ndarray:
+        is_complex = port.dtype.startswith("complex")
+        return (np.ascontiguousarray(array).view(np.complex64)[..., 0] if is_complex else array).astype(
+            port.dtype
+        )
 
     def check(self, method: Method, written: Values) -> None:
         method.check(written)

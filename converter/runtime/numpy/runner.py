@@ -73,7 +73,8 @@ class Runner:
         self._initial: Values = dict(initial_arrays(program))
         #: Shared with its forks.
         self._closed = threading.Event()
-        weights, state = next(iter(program.constants.weights.values()), b""), method.next_state.values()
+        weights = next(iter(program.constants.weights.values()), b"")
+        state = {*method.next_state.values()} - {port.name for port in method.outputs if port.widened}
         self._device = NumpyDevice(method, weights, device, cuda_graphs, max_contexts, resident=state)
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

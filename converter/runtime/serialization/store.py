@@ -8,6 +8,7 @@ written to a hidden folder, which one rename turns into `_COMMITTED`; then they 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 import shlex
@@ -18,7 +19,7 @@ from pathlib import Path
 from ... import network
 from ...core import _trt, gpu
 from ...core.errors import DeviceError, FormatError, InputError
-from ...core.program import Program, TorchPiece
+from ...core.program import Program, Step, TorchPiece
 from . import atomic_io, manifest
 from .atomic_io import PathLike
 from .manifest import Manifest
@@ -27,23 +28,27 @@ _DRAFT = ".trt-converter-draft-"
 _COMMITTED = ".trt-converter-committed"
 
 
+def _as_data(step: Step) -> Step:
+    """A function that stays in Python is saved by its name. A module cannot be."""
+    if not isinstance(step, TorchPiece):
+        return step
+    graph = dict(step.graph)
+    named = {function["key"] for function in graph.get("functions", ())}
+    if kept := [call.path for call in graph.pop("modules", ()) if call.key not in named]:
+        raise InputError(
+            f"The module {kept[0]!r} could not be traced, so it runs as Python, which a saved model cannot "
+            "hold. Pickle the converted model, or convert the modules around that one separately."
+        )
+    return dataclasses.replace(step, graph=graph)
+
+
 def save(program: Program, folder: PathLike, *, simulation: Sequence[bytes] | None = None) -> None:
     """Write a program, replacing one saved there before. Other files in the folder are left alone.
 
     `simulation` has the network of each engine.
     """
     path = Path(folder).expanduser()
-    graphs = (
-        step.graph
-        for method in program.methods.values()
-        for step in method.steps
-        if isinstance(step, TorchPiece)
-    )
-    if kept := [call.path for graph in graphs if "modules" in graph for call in graph["modules"]]:
-        raise InputError(
-            f"The module {kept[0]!r} could not be traced, so it runs as Python, which a saved model cannot "
-            "hold. Pickle the converted model, or convert the modules around that one separately."
-        )
+    program = program.with_steps(_as_data)
     contents = manifest.encode(program, simulation)
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from ... import simulator
 from ...core import pickles
 from ...core.aliases import Raw
 from ...core.errors import SimulationError
-from ...core.ports import Role
+from ...core.ports import Port, Role
 from ...core.program import Engine, Method, Program, Step, TorchPiece
 from ...ir.graph import without_autocast
 from ...ir.ops.generator import new_seed
@@ -141,8 +141,13 @@ class _TorchDevice:
     def seed(self) -> torch.Tensor:
         return new_seed(self.place)
 
-    def as_float64(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.double()
+    def to_engine(self, tensor: torch.Tensor, port: Port) -> torch.Tensor:
+        parts = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        return parts.to(getattr(torch, port.in_engine().dtype))
+
+    def from_engine(self, tensor: torch.Tensor, port: Port) -> torch.Tensor:
+        dtype = getattr(torch, port.dtype)
+        return (torch.complex(*tensor.unbind(-1)) if dtype.is_complex else tensor).to(dtype)
 
 
 class _LoadedMethod:

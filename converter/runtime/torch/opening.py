@@ -6,8 +6,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from ...core.aliases import Raw
+from ...core.errors import InputError
 from ...core.program import Method, Program, Step, TorchPiece
 from ...ir.calling import Calling, structure
+from ...ir.ops.call_module import from_description
 from ..serialization.json_field import Field
 from ..serialization.manifest import Manifest
 from .language_model import LanguageModel
@@ -40,6 +42,23 @@ def _is_calling(method: Method) -> bool:
     return given == {port.name for port in method.arguments} and returned <= {
         port.name for port in method.outputs
     }
+
+
+def with_functions(program: Program, allowed: Sequence[Raw]) -> Program:
+    """With the functions that its pieces call, which a folder only names."""
+
+    def joined(step: Step) -> Step:
+        if not isinstance(step, TorchPiece) or not step.graph.get("functions"):
+            return step
+        try:
+            calls = [from_description(data, allowed) for data in step.graph["functions"]]
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(
+                f"The saved model does not describe a function that it calls ({error!r})."
+            ) from None
+        return dataclasses.replace(step, graph=step.graph | {"modules": calls})
+
+    return program.with_steps(joined)
 
 
 def new_module(loaded: LoadedProgram, subclass: type[TRTModule] | None = None) -> TRTModule:

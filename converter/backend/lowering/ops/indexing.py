@@ -8,7 +8,7 @@ import torch
 
 from ....core.errors import Unsupported
 from ....ir.graph import Size, statically_known
-from ..layers import broadcast_shape, full, take, where
+from ..layers import broadcast_shape, concat, full, take, where
 from ..registry import rule
 from ..tensor import Tensor
 from .shapes import flatten, moved, replaced
@@ -64,6 +64,16 @@ def embedding(weight: Tensor, index: Tensor, *for_gradients: object) -> Tensor:
 
 @rule(aten.index_select.default)
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    if (
+        x.ndim
+        and isinstance(x.shape[dim], torch.SymInt)
+        and not statically_known(x.shape[dim] > 0)
+        and statically_known(index.numel() > 0)
+    ):
+        # As in a loop that then makes no trip. The builder would refuse that size.
+        x = concat(
+            [x, full([1 if axis == x.axis(dim) else n for axis, n in enumerate(x.shape)], 0, x.dtype)], dim
+        )
     return x if x.ndim == 0 else take(x, index.with_rank(1), dim)
 
 

@@ -1,7 +1,7 @@
-"""Distances, and the determinants, inverses, solutions and factors of small matrices.
+"""Distances, and the determinants, inverses, solutions and factors of matrices.
 
-Elimination is unrolled, one step for each column, on the whole batch at once. An engine cannot raise, so
-a singular matrix gives infinities or NaN, as PyTorch's `_ex` functions do.
+Elimination takes one step for each column, on the whole batch at once. An engine cannot raise, so a singular
+matrix gives infinities or NaN, as PyTorch's `_ex` functions do.
 """
 
 from __future__ import annotations
@@ -13,16 +13,14 @@ import torch
 
 from ....core.errors import Unsupported
 from ....ir.graph import same_shape
-from ..layers import broadcast_shape, concat, full, iota, reduce, take, unary, where
+from ..layers import broadcast_shape, full, iota, reduce, take, unary, where
 from ..registry import rule
-from ..tensor import Scalar, Tensor
+from ..tensor import Tensor
+from .matrix_steps import Index, column, diagonal, each_step, grid, identity, row, sizes
 from .reductions import position, vector_norm
 from .unary import sign
 
 aten = torch.ops.aten
-
-#: The network grows with the size of the matrix, so larger ones are left to PyTorch.
-LARGEST = 32
 
 
 @rule(aten._cdist_forward.default)
@@ -44,30 +42,6 @@ def _length(differences: Tensor, p: float) -> Tensor:
     return vector_norm(differences, p, -1)
 
 
-def _grid(a: Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The row and the column numbers of a matrix that is small enough to unroll."""
-    if not a.net.sizes.fixed(a.shape[-2:]) or max(a.shape[-2:]) > LARGEST:
-        raise Unsupported(f"its matrices must have a fixed size of at most {LARGEST} by {LARGEST}")
-    return torch.arange(a.shape[-2])[:, None], torch.arange(a.shape[-1])
-
-
-def _choose(mask: torch.Tensor, a: Tensor, b: Tensor | Scalar) -> Tensor:
-    return where(a.net.constant(mask), a, b)
-
-
-def _row(a: Tensor, k: int) -> Tensor:
-    return a.narrow(-2, k, 1)
-
-
-def _column(a: Tensor, k: int) -> Tensor:
-    return a.narrow(-1, k, 1)
-
-
-def _diagonal(a: Tensor) -> Tensor:
-    rows, columns = _grid(a)
-    return reduce("SUM", _choose(rows == columns, a, 0), -1).narrow(-1, 0, min(a.shape[-2:]))
-
-
 def _first(failed: Tensor) -> Tensor:
     """LAPACK's `info`: the first place along the last axis that failed, counted from 1, or else 0."""
     count = failed.shape[-1]
@@ -75,55 +49,59 @@ def _first(failed: Tensor) -> Tensor:
     return where(place > count, 0, place).to(torch.int32)
 
 
-def _swap(a: Tensor, k: int, other: Tensor) -> Tensor:
+def _swap(a: Tensor, k: Index, other: Tensor) -> Tensor:
     """With row `k` and row `other`, which differs from matrix to matrix, exchanged."""
     rows = iota(a.shape[-2]).unsqueeze(1)
     chosen = reduce("SUM", where(rows == other, a, 0), -2, True)
-    return where(rows == k, chosen, where(rows == other, _row(a, k), a))
+    return where(rows == k, chosen, where(rows == other, row(a, k), a))
 
 
 def _permute(a: Tensor, pivots: Tensor, inverse: bool = False) -> Tensor:
-    steps = range(pivots.shape[-1])
-    for k in reversed(steps) if inverse else steps:
-        a = _swap(a, k, _column(pivots, k).unsqueeze(-1) - 1)
-    return a
+    count = pivots.shape[-1]
+
+    def step(k: Index, a: Tensor) -> list[Tensor]:
+        k = count - 1 - k if inverse else k
+        return [_swap(a, k, column(pivots, k).unsqueeze(-1) - 1)]
+
+    return each_step(count, step, a.expand(*broadcast_shape(a.shape[:-2], pivots.shape[:-1]), *a.shape[-2:]))[
+        0
+    ]
 
 
 @rule(aten.linalg_lu_factor_ex.default)
 def lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     if not pivot:
         raise Unsupported("it factors without pivoting")
-    dtype, a = a.dtype, a.to(torch.float32)
-    (rows, columns), pivots = _grid(a), []
-    for k in range(min(a.shape[-2:])):
-        best = position("MAX", _choose(rows >= k, abs(_column(a, k)), -1), -2, True)
+    (rows, columns), count = grid(a), min(sizes(a))
+    places = iota(count)
+
+    def step(k: Index, a: Tensor, order: Tensor) -> list[Tensor]:
+        best = position("MAX", where(rows >= k, abs(column(a, k)), -1), -2, True)
         a = _swap(a, k, best)
-        lead = _column(_row(a, k), k)
-        factors = _column(a, k) / where(lead == 0, 1, lead)
-        a = _choose((rows > k) & (columns > k), a - factors * _row(a, k), a)
-        a = _choose((rows > k) & (columns == k), factors, a)
-        pivots.append(best.reshape(*a.shape[:-2], 1))
-    order = concat(pivots, -1) + 1 if pivots else full([*a.shape[:-2], 0], 0, torch.int64)
-    return a.to(dtype), order.to(torch.int32), _first(_diagonal(a) == 0)
+        lead = column(row(a, k), k)
+        factors = column(a, k) / where(lead == 0, 1, lead)
+        below = where(columns == k, factors, a - factors * row(a, k))
+        return [
+            where((rows > k) & (columns >= k), below, a),
+            where(places == k, best.reshape(*a.shape[:-2], 1) + 1, order),
+        ]
+
+    lu, order = each_step(count, step, a.to(torch.float32), full([*a.shape[:-2], count], 0, torch.int64))
+    return lu.to(a.dtype), order.to(torch.int32), _first(diagonal(lu) == 0)
 
 
 @rule(aten.lu_unpack.default)
 def lu_unpack(lu: Tensor, pivots: Tensor, data: bool = True, order: bool = True) -> Sequence[Tensor]:
-    (rows, columns), (height, width), nothing = _grid(lu), lu.shape[-2:], full([0], 0, lu.dtype)
-    lower = _choose(rows > columns, lu, lu.net.constant(rows == columns, lu.dtype))
-    upper, rank = _choose(rows <= columns, lu, 0), min(height, width)
+    (rows, columns), (height, width), nothing = grid(lu), lu.shape[-2:], full([0], 0, lu.dtype)
+    lower = where(rows > columns, lu, (rows == columns).to(lu.dtype))
+    upper, rank = where(rows <= columns, lu, 0), min(height, width)
     factors = (lower.narrow(-1, 0, rank), upper.narrow(-2, 0, rank)) if data else (nothing, nothing)
-    return _permute(_identity(lu), pivots, inverse=True) if order else nothing, *factors
+    return _permute(identity(lu), pivots, inverse=True) if order else nothing, *factors
 
 
 @rule(aten.linalg_lu.default)
 def linalg_lu(a: Tensor, *, pivot: bool = True) -> Sequence[Tensor]:
     return lu_unpack(*lu_factor(a, pivot=pivot)[:2])
-
-
-def _identity(a: Tensor) -> Tensor:
-    size = len(_grid(a)[0])
-    return a.net.constant(torch.eye(size), a.dtype).expand(*a.shape[:-1], size)
 
 
 def _parity(pivots: Tensor) -> Tensor:
@@ -133,13 +111,13 @@ def _parity(pivots: Tensor) -> Tensor:
 @rule(aten._linalg_det.default)
 def det(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     lu, pivots, _ = lu_factor(a.to(torch.float32))
-    return (_parity(pivots) * reduce("PROD", _diagonal(lu), -1)).to(a.dtype), lu.to(a.dtype), pivots
+    return (_parity(pivots) * reduce("PROD", diagonal(lu), -1)).to(a.dtype), lu.to(a.dtype), pivots
 
 
 @rule(aten._linalg_slogdet.default)
 def slogdet(a: Tensor) -> tuple[Tensor, ...]:
     lu, pivots, _ = lu_factor(a.to(torch.float32))
-    leads = _diagonal(lu)
+    leads = diagonal(lu)
     signs = _parity(pivots) * reduce("PROD", sign(leads), -1)
     return *(t.to(a.dtype) for t in (signs, reduce("SUM", unary("LOG", abs(leads)), -1), lu)), pivots
 
@@ -151,13 +129,18 @@ def solve_triangular(
     if not left:
         flipped = (t.transpose(-1, -2) for t in (a, b))
         return solve_triangular(*flipped, upper=not upper, unitriangular=unitriangular).transpose(-1, -2)
-    rows, a = _grid(a)[0], a.to(torch.float32)
-    x = b.to(torch.float32).expand(*broadcast_shape(a.shape[:-2], b.shape[:-2]), *b.shape[-2:])
-    for k in reversed(range(len(rows))) if upper else range(len(rows)):
-        solved = _row(x, k) if unitriangular else _row(x, k) / _column(_row(a, k), k)
-        x = _choose(
-            rows < k if upper else rows > k, x - _column(a, k) * solved, _choose(rows == k, solved, x)
-        )
+    rows, count, a = grid(a)[0], sizes(a)[0], a.to(torch.float32)
+
+    def step(k: Index, x: Tensor) -> list[Tensor]:
+        k = count - 1 - k if upper else k
+        solved = row(x, k) if unitriangular else row(x, k) / column(row(a, k), k)
+        return [
+            where(rows < k if upper else rows > k, x - column(a, k) * solved, where(rows == k, solved, x))
+        ]
+
+    (x,) = each_step(
+        count, step, b.to(torch.float32).expand(*broadcast_shape(a.shape[:-2], b.shape[:-2]), *b.shape[-2:])
+    )
     return x.to(b.dtype)
 
 
@@ -191,20 +174,22 @@ def solve(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False
 
 @rule(aten.linalg_inv_ex.default)
 def inverse(a: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:
-    x, *_, info = solve(a, _identity(a))
+    x, *_, info = solve(a, identity(a))
     return x, info
 
 
 @rule(aten.linalg_cholesky_ex.default)
 def cholesky(a: Tensor, *, upper: bool = False, check_errors: bool = False) -> tuple[Tensor, Tensor]:
-    rows, columns = _grid(a)
-    x = (a.transpose(-1, -2) if upper else a).to(torch.float32)
-    for k in range(len(rows)):
-        lead = _column(_row(x, k), k)
-        column = _column(x, k) / unary("SQRT", where(lead > 0, lead, math.nan))
-        x = _choose(columns > k, x - column * column.transpose(-1, -2), _choose(columns == k, column, x))
-    x = _choose(rows >= columns, x, 0)
-    return (x.transpose(-1, -2) if upper else x).to(a.dtype), _first(~(_diagonal(x) > 0))
+    rows, columns = grid(a)
+
+    def step(k: Index, x: Tensor) -> list[Tensor]:
+        lead = column(row(x, k), k)
+        part = column(x, k) / unary("SQRT", where(lead > 0, lead, math.nan))
+        return [where(columns > k, x - part * part.transpose(-1, -2), where(columns == k, part, x))]
+
+    (x,) = each_step(sizes(a)[0], step, (a.transpose(-1, -2) if upper else a).to(torch.float32))
+    x = where(rows >= columns, x, 0)
+    return (x.transpose(-1, -2) if upper else x).to(a.dtype), _first(~(diagonal(x) > 0))
 
 
 @rule(aten.cholesky_solve.default)
@@ -215,4 +200,4 @@ def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
 
 @rule(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
-    return cholesky_solve(_identity(factor), factor, upper)
+    return cholesky_solve(identity(factor), factor, upper)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import contextvars
 import functools
 import re
@@ -14,6 +15,9 @@ from torch import nn
 
 from ....core.aliases import Raw
 from ....ir.compat import private
+from ...loops.rewriting import Site
+from ...loops.rolling import Tools
+from ...loops.sequences import Items
 from ...make_fx.source_location import user_line
 from . import operators
 from .operators import Number
@@ -87,12 +91,7 @@ class _Run:
                 then, otherwise = node.blocks()
                 return self.block(then if _at(node)(bool, given, {}) else otherwise, [])
             case "prim::Loop":
-                (body,), (trips, going, *carried) = node.blocks(), given
-                for trip in _at(node)(range, [trips], {}):
-                    if not _at(node)(bool, [going], {}):
-                        break
-                    going, *carried = self.block(body, [trip, *carried])
-                return carried
+                return self._loop(node, *given)
             case "prim::ListUnpack" | "prim::TupleUnpack":
                 if len(given[0]) != node.outputsSize():
                     raise ValueError(f"{len(given[0])} values cannot be unpacked into {node.outputsSize()}")
@@ -112,6 +111,49 @@ class _Run:
                     node, node.pyobj()(*(next(tensors if c == "d" else scalars) for c in node.cconv()))
                 )
         return _spread(node, _at(node)(*operators.resolve(node, given)))
+
+    def _loop(self, node: torch.Node, trips: Raw, going: Raw, *carried: Raw) -> Sequence[Raw]:
+        """Rolled as Python's are. Its variables are what it carries, and what it reads from outside."""
+        (block,), place = node.blocks(), _at(node).__code__
+        site = Site(place.co_filename, place.co_firstlineno, -2 - node.inputsAt(0).unique())
+        endless = type(trips) is int and trips >= 2**63 - 1
+        items, own = (
+            None if endless else Items(torch.sym_max(trips, 0), lambda trip: trip),
+            [f"carried_{i}" for i in range(len(carried))],
+        )
+        if not _at(node)(bool, [going], {}):
+            return carried
+        exits = endless or block.returnNode().inputsAt(0).node().kind() != "prim::Constant"
+        if not Tools.rolls_script(site, items):
+            with Tools.running_script(site) if exits else contextlib.nullcontext():
+                for trip in _at(node)(range, [trips], {}):
+                    going, *carried = self.block(block, [trip, *carried])  # type: ignore[assignment]
+                    if not _at(node)(bool, [going], {}):
+                        break
+            return carried
+        read = {f"read_{key}": key for key in sorted(_read_from_outside(block))}
+
+        def body(trip: Raw, *values: Raw) -> tuple[int, dict[str, Raw]]:
+            run, outer = _Run(), dict(zip(read, values[len(own) :]))
+            run._values = {read[name]: value for name, value in outer.items()}
+            going, *after = run.block(block, [0 if trip is None else trip, *values[: len(own)]])
+            return int(not _at(node)(bool, [going], {})), dict(zip(own, after)) | outer
+
+        names, values = (
+            [*own, *read],
+            dict(zip(own, carried)) | {n: self._values[key] for n, key in read.items()},
+        )
+        values = Tools.roll(site, items, body, values, (names, (), (), names, exits))[1]
+        self._values.update({key: values[name] for name, key in read.items()})
+        return [values[name] for name in own]
+
+
+def _read_from_outside(block: torch.Block) -> set[int]:
+    read, own = {value.unique() for value in block.outputs()}, {value.unique() for value in block.inputs()}
+    for node in block.nodes():
+        read.update((value.unique() for value in node.inputs()), *map(_read_from_outside, node.blocks()))
+        own.update(value.unique() for value in node.outputs())
+    return read - own
 
 
 def _call(module: nn.Module, method: str, args: Sequence[Raw]) -> Raw:

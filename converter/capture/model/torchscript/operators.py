@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from ....core.aliases import Raw
 from ....ir.compat import private
 from ....ir.graph import SYMBOLIC
+from ...loops.sequences import Collected, Growing
 from ...overrides.functions import SUBSTITUTES
 from .fused import FUSED
 
@@ -111,7 +112,9 @@ _ANY: dict[str, Callable[..., Raw]] = {
     "shape": lambda x: list(x.shape),
     "dim": lambda x: x.ndim,
     "numel": lambda x: x.numel(),
-    "len": lambda x: x.shape[0] if isinstance(x, torch.Tensor) else len(x),
+    "len": lambda x: (
+        x.shape[0] if isinstance(x, torch.Tensor) else getattr(x, "symbolic_length", x.__len__)()
+    ),
     "item": lambda x: x.item(),
     "tolist": lambda x, *kind: x.tolist(),
     "data": lambda x: x.detach(),
@@ -195,8 +198,12 @@ def resolve(node: torch.Node, given: list[Raw]) -> Call:
         given = [*map(plain, given)]
         if name in _ANY:
             return _ANY[name], given, {}
-        if name in _PLAIN and (not any(map(torch.is_tensor, given)) or isinstance(given[0], (list, dict))):
+        if name in _PLAIN and (
+            not any(map(torch.is_tensor, given)) or isinstance(given[0], (list, dict, Growing, Collected))
+        ):
             return _PLAIN[name], given, {}
+        if name in ("stack", "cat") and isinstance(given[0], Collected):
+            return getattr(torch, name), given, {}
     if node.schema() == "(no schema)":
         raise NotImplementedError(f"TorchScript's {node.kind()} is not supported. Convert the Python model.")
     overload = node.schema().partition("(")[0].partition(".")[2] or "default"

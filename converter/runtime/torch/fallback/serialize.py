@@ -16,7 +16,8 @@ from ....core.program import TorchPiece
 from ....core.text import dtype_name
 from ....ir.compat import private
 from ....ir.graph import attribute, op_name, origin
-from ....ir.ops.call_module import CALL_MODULE, kept_call
+from ....ir.ops.call_module import CALL_MODULE, described, kept_call
+from ....ir.ops.foreign import Foreign
 from .allowlist import FUNCTIONS, NAMED, Operand
 
 
@@ -25,7 +26,10 @@ def encode(module: fx.GraphModule, inputs: Sequence[str], outputs: Sequence[str]
     constants: dict[str, torch.Tensor] = {}
     graph = _encode_graph(module.graph, constants)
     if calls := module.graph.find_nodes(op="call_function", target=CALL_MODULE):
-        graph["modules"] = [kept_call(node.args[2]) for node in calls]  # no data: such a piece is not saved
+        graph["modules"] = [kept_call(node.args[2]) for node in calls]  # no data, and never saved
+        graph["functions"] = [
+            described(call) for call in graph["modules"] if isinstance(call.module, Foreign)
+        ]
     return TorchPiece(tuple(inputs), tuple(outputs), graph, safetensors.torch.save(constants))
 
 
