@@ -26,6 +26,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from converter import ConversionError, Generation, Input
 from converter.api.functions import to_trt
+from converter.verification.rounding import FORMATS, Rounding
 from tests.cases import denoisers
 from tests.cases.libraries import Unsuited, backbone, decoder, image_model
 
@@ -59,6 +60,9 @@ def _matches(
             want = model(**other)
     except Exception as error:
         raise Unsuited(str(error)) from error
+    with torch.no_grad(), Rounding(FORMATS["fp32"], seed=1):
+        if not _agree(model(**other), want):
+            raise Unsuited("it is random, or with these weights the last bits of fp32 decide its result")
     shapes = {
         name: Input(min=least[name].shape, max=most[name].shape, example=x) if torch.is_tensor(x) else x
         for name, x in example.items()
@@ -114,7 +118,7 @@ def _apart(sweep: str, family: str, verify: bool) -> str:
     child.start()
     child.join()
     verdict, why, seconds = ours.recv() if ours.poll() else ("crashed", f"killed, or over {_LIMIT} s", _LIMIT)
-    print(f"{family:36}{verdict:9}{seconds:4.0f} s  {why}", flush=True)
+    print(f"{family:35} {verdict:9}{seconds:4.0f} s  {why}", flush=True)
     return verdict
 
 

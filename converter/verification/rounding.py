@@ -115,8 +115,6 @@ class Rounding(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(op, private.OpOverload) and (op.is_view or torch.Tag.inplace_view in op.tags):
             return op(*args, **kwargs)
-        if getattr(op, "namespace", "") == "quantized" and self.seed is not None:
-            args = private.tree_map_only(float, self._shaken_scale, args)
         if written_arguments(op):
             result = op(*args, **kwargs)
             return result.copy_(self._round(result)) if _is_float(result) else result
@@ -168,10 +166,6 @@ class Rounding(private.TorchDispatchMode):
     def _strayed(self, result: torch.Tensor, mean_square: torch.Tensor, terms: int) -> torch.Tensor:
         noise = torch.randn(result.shape, generator=self._generator).to(result.device)
         return result.add_(noise * mean_square.sqrt().nan_to_num(0, 0) * self.format.sum_error(terms))
-
-    def _shaken_scale(self, scale: float) -> float:
-        """An operator on integers rounds in floats too, and a value near a tie may get either code."""
-        return scale * (1 + float(torch.rand((), generator=self._generator) * 4 - 2) * self.format.epsilon)
 
     def _constant(self, number: float) -> float:
         """PyTorch keeps a scalar operand in fp32, and an engine stores it like any other."""

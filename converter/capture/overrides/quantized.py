@@ -17,6 +17,7 @@ import torch.nn.functional as F
 
 from ...core.aliases import Raw
 from ...ir.compat import private
+from ...ir.graph import bind_schema
 from ..loops.scans import scan
 
 _GRID = "trt_converter_grid"
@@ -38,10 +39,7 @@ _PICKING = (
     *("max_pool1d", "max_pool2d", "max_pool3d", "dropout"),
 )
 #: These round their results to their operand's grid.
-_REQUANTIZING = (
-    *("avg_pool1d", "avg_pool2d", "avg_pool3d", "adaptive_avg_pool1d", "adaptive_avg_pool2d"),
-    *("adaptive_avg_pool3d", "mean", "interpolate", "hardtanh", "hardtanh_", "relu6", "clamp", "pad", "cat"),
-)
+_REQUANTIZING = ("mean", "interpolate", "hardtanh", "hardtanh_", "relu6", "clamp", "pad", "cat")
 #: And these to one of their own, for quint8.
 _FIXED = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
 _ON_FLOATS: dict[str, Callable[..., torch.Tensor]] = {
@@ -83,7 +81,7 @@ def call(func: Raw, args: Sequence[Raw], kwargs: Mapping[str, Raw]) -> Raw:
     if func is torch.quantize_per_tensor:
         return _Grid(float(args[1]), int(args[2]), *args[3:], **kwargs).round(args[0])
     if _is_operator(func):
-        return _operator(name, *args, *kwargs.values())
+        return _operator(name, *(bind_schema(func.default, args, kwargs).values() if kwargs else args))
     if name in ("quantized_lstm", "quantized_gru") and isinstance(args[3], bool):
         return _recurrent(*args)
     given = (x for arg in args for x in (arg if type(arg) in (list, tuple) else (arg,)))
@@ -91,13 +89,18 @@ def call(func: Raw, args: Sequence[Raw], kwargs: Mapping[str, Raw]) -> Raw:
     return NotImplemented if grid is None else _on_quantized(func, name, grid, args, kwargs)
 
 
-def with_known_grid(func: Raw, args: Sequence[Raw], value_of: Callable[[torch.Tensor], Raw]) -> Sequence[Raw]:
+def with_known_grid(func: Raw, given: Raw, value_of: Callable[[torch.Tensor], Raw]) -> Raw:
     """FX graph mode keeps each scale and zero point in a buffer. `value_of` gives the real one, or None."""
+
+    def number(x: torch.Tensor) -> Raw:
+        real = None if x.ndim else value_of(x)
+        with private.disable_current_modes(), private.DisableTorchFunction():
+            return x if real is None else real.item()
+
     if func is not torch.quantize_per_tensor and not _is_operator(func):
-        return args
-    known = [value_of(arg) if torch.is_tensor(arg) and not arg.ndim else None for arg in args[1:]]
-    with private.disable_current_modes(), private.DisableTorchFunction():
-        return (args[0], *(arg if real is None else real.item() for arg, real in zip(args[1:], known)))
+        return given
+    args, kwargs = private.tree_map_only(torch.Tensor, number, (given[0][1:], given[1]))
+    return (given[0][0], *args), kwargs
 
 
 def _is_operator(func: object) -> bool:
@@ -112,6 +115,9 @@ def _on_quantized(func: Raw, name: str, grid: _Grid, args: Sequence[Raw], kwargs
         return {"is_quantized": True, "dtype": grid.dtype}.get(func.__self__.__name__, NotImplemented)
     if name == "dequantize":
         return args[0].clone()
+    if "avg_pool" in name:  # On the codes, since a mean of four lies exactly between two of them so often.
+        codes = func((args[0] / grid.scale).round(), *args[1:], **kwargs)
+        return grid.round(codes.round() * grid.scale)
     result = func(*args, **kwargs)
     if name in _PICKING or not any(map(torch.is_tensor, private.tree_leaves(result))):
         return private.tree_map_only(torch.Tensor, grid.mark, result)

@@ -96,8 +96,12 @@ class TracingMode(TorchFunctionMode):
                 return picked
             if (result := self.reads.call(func, args, kwargs, frame)) is not NotImplemented:
                 return result
-            given = quantized.with_known_grid(func, args, self.constants.value) if self.constants else args
-            return meta_kernels.call(*self.device.adapt(*self.reads.with_sizes(func, given, kwargs)))
+            given = (
+                quantized.with_known_grid(func, (args, kwargs), self.constants.value)
+                if self.constants
+                else (args, kwargs)
+            )
+            return meta_kernels.call(*self.device.adapt(*self.reads.with_sizes(func, *given)))
 
         operands = private.tree_leaves((args, kwargs)) if self.paths.dynamic else ()
         try:
