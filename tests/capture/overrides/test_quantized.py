@@ -32,7 +32,7 @@ def test_fx_graph_mode_with_sums_pools_and_joins():
         y = m.norm(m.first(x)).relu()
         y = torch.cat([m.second(y) + y, nn.functional.hardswish(y)], 1)
         y = nn.functional.avg_pool2d(nn.functional.max_pool2d(m.up(y), 2), 2)
-        return m.head(m.line(y.flatten(2)).mean(2))
+        return m.head(m.line(y.flatten(2)).flatten(1))
 
     parts = {
         "first": nn.Conv2d(3, 8, 3),
@@ -42,7 +42,7 @@ def test_fx_graph_mode_with_sums_pools_and_joins():
     parts |= {
         "up": nn.ConvTranspose2d(16, 8, 2, 2),
         "line": nn.Conv1d(8, 8, 3, 2, 1),
-        "head": nn.Linear(8, 64),
+        "head": nn.Linear(64, 64),
     }
     model, x = Net(fn, **parts).eval(), torch.randn(8, 3, 10, 10)
     model = quantize_fx.prepare_fx(_Traceable(model), ao.get_default_qconfig_mapping("x86"), (x,))
