@@ -59,6 +59,8 @@ def in_place_of(model: Raw, program: Program) -> Raw:
 
 def _copy_what_is_no_data(made: nn.Module, model: nn.Module) -> None:
     """An unused child that has a hook or a lambda cannot be saved whole, but a copy serves until then."""
+    if isinstance(model, torch.jit.ScriptModule):  # whose children cannot be taken out
+        return
     for name, child in list(made.named_children()):
         weights = list(named_weights(child).values())
         if any(isinstance(weight, (BuiltIn, Swappable)) for weight in weights):

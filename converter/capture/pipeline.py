@@ -47,6 +47,7 @@ from .normalize.runtime_asserts import add_checks
 from .overrides.numpy_arrays import numpy_globals
 from .result import Capture
 from .tracer.leaf_modules import with_stand_ins
+from .tracer.promotion import promotes
 from .tracer.symbolic_builtins import model_globals
 from .tracer.wrapper import Aids, Wrapper
 from .warm_caches import without_caches
@@ -169,7 +170,7 @@ def _capture(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Capture:
     try:
         return _capture_with_loops(reference, model, inputs)
     except CaptureError as error:
-        if not re.search(r"\b(np|numpy|from_numpy|ndarray|ufunc|Array)\b", str(error)):
+        if not re.search(r"\b(np|numpy|from_numpy|ndarray|ufunc|TracedArray)\b", str(error)):
             raise
     return _capture_with_loops(reference, model, dataclasses.replace(inputs, traces_numpy=True))
 
@@ -226,9 +227,9 @@ def _capture_once(reference: nn.Module, model: nn.Module, inputs: Inputs) -> Cap
 
 
 def _allow_promotion(wrapper: Wrapper, inputs: Inputs) -> None:
-    trees, uses = inputs.calling.tensor_trees(), wrapper.found.questions.dtypes
+    trees = inputs.calling.tensor_trees()
     for node, name in wrapper.found.inputs_by_node.items():
-        if name in trees and "number" not in trees[name] and uses.promotes(node):
+        if name in trees and "number" not in trees[name] and promotes(node):
             trees[name]["promotes"] = True
 
 

@@ -66,6 +66,8 @@ VAL = Key["Argument"]("val")
 ORIGIN = Key[Origin]("origin")
 #: While tracing: a cast to the dtype that the model read from a tensor.
 CAST_BACK = Key[bool]("cast_back")
+#: While tracing: the model's Python has seen this node's dtype; it casts to a dtype that the model has named.
+DTYPE_ASKED, NAMED_CAST = Key[bool]("dtype_asked"), Key[bool]("named_cast")
 #: On a side of a branch: where it is taken. Elsewhere the node's result is not used, and it may not fail.
 TAKEN = Key[sympy.Basic]("taken")
 #: While tracing: whether `contiguous` or `reshape` gives a view, where a write makes that matter.

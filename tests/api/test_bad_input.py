@@ -1,5 +1,6 @@
 """Each mistake gets a ConversionError that names its cause, and nothing else is printed."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -13,7 +14,7 @@ SHAPE = (1, 3, 8, 8)
 
 def branching(x):
     while x.sum() > 0:
-        x = x - 1
+        x = torch.cat([x, x[:1]]) - 1
     return x
 
 
@@ -56,7 +57,7 @@ MISTAKES = {
         r"(?s)in 0 at test_bad_input.py:\d+: while x.sum\(\) > 0:.*torch.cond",
     ),
     "numpy": (
-        lambda: to_trt(Fn(lambda x: torch.from_numpy(x.numpy() + 1)).eval(), SHAPE),
+        lambda: to_trt(Fn(lambda x: torch.from_numpy(np.unwrap(x.numpy()))).eval(), SHAPE),
         r"cannot be traced at test_bad_input.py",
     ),
 }
@@ -72,7 +73,7 @@ def test_the_error_names_the_cause(mistake, capfd):
 
 class Spectrum(nn.Module):
     def forward(self, x):
-        return torch.linalg.svdvals(x)
+        return torch.special.airy_ai(x)
 
 
 def test_every_unsupported_operator_is_named_at_once_with_its_module_and_line(capfd):
@@ -80,12 +81,12 @@ def test_every_unsupported_operator_is_named_at_once_with_its_module_and_line(ca
     found = check(model, (2, 4, 16))
     assert not found.ok
     assert [(op.op, op.module, op.count) for op in found.unsupported] == [
-        ("aten.linalg_svdvals", "0", 2),
+        ("aten.special_airy_ai", "0", 2),
         ("aten.poisson", "3", 1),
     ]
-    assert found.unsupported[0].code == "return torch.linalg.svdvals(x)"
+    assert found.unsupported[0].code == "return torch.special.airy_ai(x)"
     with pytest.raises(
-        UnsupportedError, match=r"(?s)linalg_svdvals \(×2\).*poisson.*fallback=True"
+        UnsupportedError, match=r"(?s)special_airy_ai \(×2\).*poisson.*fallback=True"
     ) as raised:
         to_trt(model, (2, 4, 16))
     assert raised.value.unsupported == found.unsupported

@@ -27,5 +27,5 @@ class ThreeUnsupported(nn.Module):
 
     def forward(self, x):
         x = self.layers[1](self.bend(self.layers[0](x)))
-        x = self.layers[2](x + torch.linalg.svdvals(x)[:, None])
-        return self.layers[3](torch.linalg.eigvalsh(x + x.mT))
+        x = self.layers[2](x + torch.special.airy_ai(x))
+        return self.layers[3](torch.igamma(y := x[:, 0].exp(), y))

@@ -30,7 +30,7 @@ class Two(nn.Module):
 
 class Spectrum(nn.Module):
     def forward(self, x):
-        return torch.linalg.svdvals(x)
+        return torch.special.airy_ai(x)
 
 class Keywords(nn.Module):
     def forward(self, **given):
@@ -138,7 +138,7 @@ def test_a_hugging_face_model_takes_token_ids(capsys):
 def test_check_lists_what_would_not_convert_and_fails(capsys):
     assert main(["check", "my_nets.py:Spectrum", "-i", "2x8", "--json"]) == 1
     (found,) = json.loads(capsys.readouterr().out)["unsupported"]
-    assert (found["op"], found["line"], found["count"]) == ("aten.linalg_svdvals", 15, 1)
+    assert (found["op"], found["line"], found["count"]) == ("aten.special_airy_ai", 15, 1)
 
 
 @pytest.mark.parametrize(

@@ -137,8 +137,8 @@ def test_an_operator_without_a_real_form_is_named_and_falls_back():
         converts(model, x, fallback=True)
 
 
-def test_a_complex_result_is_refused_and_falls_back():
+def test_a_complex_result_is_converted_at_the_door_or_falls_back():
     model, x = Fn(torch.fft.rfft).eval(), randn(3, 4)
-    assert "complex64" in check(model, x).unsupported[0].reason
+    converts(model, x)
     with pytest.warns(match="will run in PyTorch"):
         torch.testing.assert_close(to_trt(model, x, fallback=True).simulate(x), model(x))

@@ -17,7 +17,7 @@ return tensors of different ranks, a branch on a size keeps the example's arm an
 branch on a value is an error.
 
 - `explorer.py` runs the model once for each arm, and decides where arms are merged.
-- `frame_state.py` and `merge_states.py` find which values differ between the arms.
+- `effects/frame_state.py` and `merge_states.py` find which values differ between the arms.
 - `terms.py` turns each arm's nodes into pure expressions, in which common work is shared.
 - `equivalence.py` proves that one arm's work would do for both, and `if_conversion.py` writes the graph.
 """

@@ -31,10 +31,10 @@ from ...ir.symbolic.range_solver import Region
 from ...ir.symbolic.shape_env import ShapeOracle, Trial, from_data
 from ...ir.transforms.checkpoint import Mark, Slots, Tape, calls_in
 from ..diagnostics.explain import DataDependent, depends_on_data, summary
+from ..effects.frame_state import FrameState
 from ..loops.plans import NotRolled, Replan
 from ..make_fx.fake_trace import innermost_module
 from ..make_fx.source_location import is_deliberate, line_of, tracing_from
-from .frame_state import FrameState
 from .if_conversion import Narrower
 from .merge_states import Path, differences, merge
 from .terms import Arm, Requirement

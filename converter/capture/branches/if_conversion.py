@@ -442,7 +442,14 @@ class IfConversion:
         return self._call(constant_pad, x, amounts)
 
 
-_KEPT = ("nn_module_stack", meta.CAST_BACK.name, meta.WIDENED.name, meta.RECORDED.name)
+_KEPT = (
+    "nn_module_stack",
+    meta.DTYPE_ASKED.name,
+    meta.NAMED_CAST.name,
+    meta.CAST_BACK.name,
+    meta.WIDENED.name,
+    meta.RECORDED.name,
+)
 
 
 def _by_at_least_one(division: sympy.Basic) -> sympy.Basic:

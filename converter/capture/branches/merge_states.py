@@ -16,7 +16,7 @@ from ...ir.graph import SYMBOLIC, val
 from ...ir.meta import Origin
 from ...ir.symbolic.shape_env import ShapeOracle, expression_of, from_data
 from ...ir.transforms.checkpoint import Tape
-from .frame_state import FrameState
+from ..effects.frame_state import FrameState
 from .if_conversion import IfConversion, Tracing
 from .terms import Arm, Terms
 

@@ -281,10 +281,9 @@ class _Rewriter(ast.NodeTransformer):
                 ast.Name(items, ast.Load()),
             )
         else:
-            start, first = (
-                _filled(f"{items} = None", node),
-                _filled("if not TEST: break", node, TEST=plain.test),
-            )  # type: ignore[union-attr]
+            assert isinstance(plain, ast.While)
+            start = _filled(f"{items} = None", node)
+            first = _filled("if not TEST: break", node, TEST=plain.test)
         statements, exits = [*copy.deepcopy(first), *node.body], _Exits()
         variables = self._variables(node, statements)
         inner = exits.all(statements)
@@ -352,9 +351,11 @@ class _Rewriter(ast.NodeTransformer):
         own = stored | (named & (parameters | _stored(function.body)) - declared)
         returned = _names(node for node in _within(body) if isinstance(node, ast.Return))
         lasting = stored & (_names(self._outside(loop, ast.Name), ast.Load) | returned)
-        groups = named | stored, _set_before_read(body) - lasting, lasting, own
         tested = isinstance(loop, ast.While) and not isinstance(loop.test, ast.Constant)
-        return Variables(*(tuple(sorted(group)) for group in groups), _exits(body), tested)  # type: ignore[call-arg]
+        groups = (
+            tuple(sorted(group)) for group in (named | stored, _set_before_read(body) - lasting, lasting, own)
+        )
+        return Variables._make((*groups, _exits(body), tested))
 
 
 def _free(function: Raw) -> set[str]:

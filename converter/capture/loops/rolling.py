@@ -8,27 +8,26 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn, Protocol, TypeVar
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import constrain_range
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, constrain_range
 
 from ...core.aliases import Raw
 from ...ir.analysis.alias import storage
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC, Size, arguments, called, same_shape, val, written_arguments
+from ...ir.meta import Origin
 from ...ir.symbolic.shape_env import expression_of, from_data
-from ..branches.frame_state import FrameState
+from ...ir.transforms.checkpoint import Tape
+from ..effects.frame_state import FrameState
 from ..effects.snapshot import Heap
 from . import sequences
 from .extraction import END, START
 from .plans import Blank, Loops, NotRolled, Plan, Replan
 from .rewriting import Site, Variables
-from .sequences import Collected, Growing, Items
-
-if TYPE_CHECKING:
-    from ..branches.explorer import PathExplorer
+from .sequences import Appended, Collected, Trips
 
 #: Takes an item and the variables, and gives the code by which it ends and the variables again.
 Body = Callable[..., tuple[int, Mapping[str, Raw]]]
@@ -40,9 +39,27 @@ _NO_LIMIT = 2**31 - 1
 _TRIP = sympy.Symbol("trip", integer=True, nonnegative=True)
 
 
+_T = TypeVar("_T")
+
+
+class Paths(Protocol):
+    """What a loop asks of the `PathExplorer`, which describes it."""
+
+    tape: Tape
+    env: ShapeEnv
+    values: bool
+    place: Origin | None
+    assumed: list[sympy.Basic]
+
+    @property
+    def replaying(self) -> bool: ...
+    def scope(self, run: Callable[[], _T], within: sympy.Basic) -> _T: ...
+    def abandon(self, why: Exception) -> NoReturn: ...
+
+
 @dataclass(frozen=True)
 class _Trace:
-    paths: PathExplorer
+    paths: Paths
     loops: Loops
     max_length: int | None
 
@@ -51,7 +68,7 @@ _TRACE: contextvars.ContextVar[_Trace | None] = contextvars.ContextVar("trace", 
 
 
 @contextlib.contextmanager
-def rolling(paths: PathExplorer, loops: Loops, max_length: int | None) -> Iterator[None]:
+def rolling(paths: Paths, loops: Loops, max_length: int | None) -> Iterator[None]:
     token = _TRACE.set(_Trace(paths, loops, max_length))
     try:
         yield
@@ -80,14 +97,14 @@ class Tools:
         trace = _TRACE.get()
         if trace is None or not trace.loops.enabled or site in trace.loops.refused or trace.paths.place:
             return False
-        if items is None or not isinstance(items, Items):
+        if items is None or not isinstance(items, Trips):
             return items is None
         return not isinstance(items.length, int) or (
             (ends or site in trace.loops.ending) and items.length > _FEW_TRIPS
         )
 
     @classmethod
-    def rolls_script(cls, site: Site, items: Items | None) -> bool:
+    def rolls_script(cls, site: Site, items: Trips | None) -> bool:
         """A `while` of TorchScript is rolled only once it has been seen to branch on a value."""
         trace = _TRACE.get()
         return (
@@ -106,7 +123,7 @@ class Tools:
 
     @staticmethod
     def roll(
-        site: Raw, items: Items | None, body: Body, values: Mapping[str, Raw], names: Raw
+        site: Raw, items: Trips | None, body: Body, values: Mapping[str, Raw], names: Raw
     ) -> tuple[Raw, Raw]:
         """The code by which the loop has ended, and the variables after it."""
         trace = _TRACE.get()
@@ -168,7 +185,7 @@ def _version(leaf: Raw) -> int:
 class _Loop:
     """One run of one loop. The explorer may replay it, so it makes the same calls of PyTorch each time."""
 
-    def __init__(self, trace: _Trace, site: Site, items: Items | None, body: Body, names: Variables) -> None:
+    def __init__(self, trace: _Trace, site: Site, items: Trips | None, body: Body, names: Variables) -> None:
         self.paths, self.loops, self.max_length = trace.paths, trace.loops, trace.max_length
         self.site, self.items, self.body, self.names = site, items, body, names
 
@@ -238,7 +255,7 @@ class _Loop:
 
         def one_trip() -> tuple[torch.Tensor, list[torch.Tensor], list[torch.Tensor]]:
             growing = {
-                name: Growing(self._length(name, len(items), number), entering_lasts.get(name))
+                name: Appended(self._length(name, len(items), number), entering_lasts.get(name))
                 for name, items in lists.items()
             }
             return self._trip(number, growing, [*lasts])
@@ -285,7 +302,7 @@ class _Loop:
         return None if f"{name} always" in self.plan.skipping else before + trip * len(self.plan.lists[name])
 
     def _trip(
-        self, number: Size, growing: Mapping[str, Growing], lasts: Sequence[str]
+        self, number: Size, growing: Mapping[str, Appended], lasts: Sequence[str]
     ) -> tuple[torch.Tensor, list[torch.Tensor], list[torch.Tensor]]:
         """The code, the next values of what is carried, and the lists' rows. It runs once for each arm."""
         variables, plan = self.variables, self.plan
@@ -294,7 +311,7 @@ class _Loop:
             list(map(_version, before.leaves)),
             {n: len(v) for n, v in variables.items() if type(v) is list},
         )
-        code, after = self._call(number + plan.peeled, variables | growing)
+        code, after = self._call(number + plan.peeled, {**variables, **growing})
         if any(after.pop(name) is not items for name, items in growing.items()):
             raise NotRolled("it replaces a list that it appends to")
         self._learn_variables(after, lengths)

@@ -12,7 +12,7 @@ from ...ir.compat import private
 from ...ir.extensions import trace_as
 from ..make_fx.source_location import line_of
 from .rolling import Tools
-from .sequences import Items
+from .sequences import Trips
 
 
 def scan(
@@ -29,7 +29,7 @@ def scan(
     if not stacks or any(value is not None for value in rest.values()):
         return NotImplemented
     stacks, place = [x.flip(dim) if reverse else x for x in stacks], line_of(sys._getframe())
-    items = Items(
+    items = Trips(
         stacks[0].shape[dim], lambda i: private.tree_unflatten([x.select(dim, i) for x in stacks], layout)
     )
     outputs, made = private.tree_flatten(combine(carry, items.at(0))[1])  # only to learn how many there are

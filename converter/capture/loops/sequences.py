@@ -15,7 +15,7 @@ from .plans import NotRolled
 
 
 @dataclass
-class Items:
+class Trips:
     """A sequence whose length, and whose index, may be symbolic."""
 
     length: Size
@@ -38,15 +38,15 @@ def _number(value: Raw) -> Raw:
     return value.long().item() if isinstance(value, torch.Tensor) else value
 
 
-def _range(*given: Raw) -> Items:
+def _range(*given: Raw) -> Trips:
     start, stop, step = map(_number, (0, *given, 1) if len(given) == 1 else (*given, 1)[:3])
     step = int(step)
     count = (stop - start + step - 1) // step if step > 0 else (start - stop - step - 1) // -step
-    return Items(torch.sym_max(count, 0), lambda index: start + index * step)
+    return Trips(torch.sym_max(count, 0), lambda index: start + index * step)
 
 
-def _unbind(x: torch.Tensor, dim: int = 0) -> Items:
-    return Items(x.shape[dim], lambda index: x.select(dim, index))
+def _unbind(x: torch.Tensor, dim: int = 0) -> Trips:
+    return Trips(x.shape[dim], lambda index: x.select(dim, index))
 
 
 def call(function: Raw, /, *args: Raw, **kwargs: Raw) -> Raw:
@@ -62,18 +62,18 @@ def call(function: Raw, /, *args: Raw, **kwargs: Raw) -> Raw:
         return _unbind(owner, *args, **kwargs)
     if any(function is each for each in (reversed, enumerate, zip)):
         parts = [as_items(arg) for arg in (args if function is zip else args[:1])]
-        if parts and all(isinstance(part, Items) for part in parts) and not kwargs.get("strict"):
+        if parts and all(isinstance(part, Trips) for part in parts) and not kwargs.get("strict"):
             length, at = functools.reduce(torch.sym_min, (part.length for part in parts)), parts[0].at
             if function is zip:
-                return Items(length, lambda index: tuple(part.at(index) for part in parts))
+                return Trips(length, lambda index: tuple(part.at(index) for part in parts))
             if function is reversed:
-                return Items(length, lambda index: at(length - 1 - index))
+                return Trips(length, lambda index: at(length - 1 - index))
             start = (*args[1:], kwargs.get("start", 0))[0]
-            return Items(length, lambda index: (start + index, at(index)))
-    return function(*(list(arg) if isinstance(arg, Items) else arg for arg in args), **kwargs)
+            return Trips(length, lambda index: (start + index, at(index)))
+    return function(*(list(arg) if isinstance(arg, Trips) else arg for arg in args), **kwargs)
 
 
-class Growing:
+class Appended:
     """A list within its loop's body. It can be appended to, and asked for its length and its last item."""
 
     def __init__(self, length: Size | None, last: torch.Tensor | None) -> None:
@@ -100,7 +100,7 @@ class Growing:
         raise NotRolled("it reads more of a list that it appends to than the last item")
 
     __iter__ = __len__ = pop = _read
-    __torch_function__ = classmethod(_read)
+    __torch_function__: Raw = classmethod(_read)  # type: ignore[arg-type]
 
 
 class Collected:

@@ -1,8 +1,8 @@
 """NumPy within `forward`, computed on traced tensors by PyTorch's own implementation of it.
 
-`tensor.numpy()` gives an `Array`, to which NumPy hands every function that is called on one. Functions that
-make an array from sizes, such as `np.arange(n)`, have no array to ask. So `np` itself is replaced in the
-model's files.
+`tensor.numpy()` gives an `TracedArray`, to which NumPy hands every function that is called on one.
+Functions that make an array from sizes, such as `np.arange(n)`, have no array to ask. So `np` itself is
+replaced in the model's files.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ...ir.compat import private
 from ...ir.graph import SYMBOLIC
 
 
-class Array(np.lib.mixins.NDArrayOperatorsMixin):
+class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
 
@@ -46,7 +46,7 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
             raise NotImplementedError(f"PyTorch's NumPy has no {ufunc.__name__}.{method}")
         (out,) = kwargs.pop("out", (None,))
         result = _call(_counterpart(ufunc), *args, **kwargs)
-        if type(out) is not Array:
+        if type(out) is not TracedArray:
             return result if out is None else self.__array__()
         out.tensor.copy_(result.tensor)
         return out
@@ -62,8 +62,8 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
     def __setitem__(self, index: Raw, value: Raw) -> None:
         _call(operator.setitem, self, index, value)
 
-    def __iter__(self) -> Iterator[Array]:
-        return map(Array, self.tensor)
+    def __iter__(self) -> Iterator[TracedArray]:
+        return map(TracedArray, self.tensor)
 
     def __len__(self) -> int:
         return len(self.tensor)
@@ -82,7 +82,7 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 def _theirs(value: Raw) -> Raw:
-    if type(value) is Array:
+    if type(value) is TracedArray:
         return private.torch_numpy.ndarray(value.tensor)
     if type(value) in (list, tuple):
         return type(value)(map(_theirs, value))
@@ -95,7 +95,7 @@ def _theirs(value: Raw) -> Raw:
 def _ours(value: Raw) -> Raw:
     if type(value) in (list, tuple):
         return type(value)(map(_ours, value))
-    return Array(value.tensor) if isinstance(value, private.torch_numpy.ndarray) else value
+    return TracedArray(value.tensor) if isinstance(value, private.torch_numpy.ndarray) else value
 
 
 def _call(function: Callable[..., Raw], /, *args: Raw, **kwargs: Raw) -> Raw:
@@ -117,7 +117,7 @@ def _counterpart(function: Raw) -> Raw:
 def _is_traced(value: Raw) -> bool:
     if type(value) in (list, tuple, torch.Size):
         return any(map(_is_traced, value))
-    return type(value) in (Array, private.FakeTensor, *SYMBOLIC)
+    return type(value) in (TracedArray, private.FakeTensor, *SYMBOLIC)
 
 
 class _Function:
@@ -133,7 +133,7 @@ class _Function:
         if hasattr(self.numpy_function, "stays_in_python") or not _is_traced((*args, *kwargs.values())):
             return self.numpy_function(*args, **kwargs)
         if self.numpy_function is np.arange and all(type(arg) in (int, torch.SymInt) for arg in args):
-            return Array(torch.arange(*args)).astype(kwargs.get("dtype") or np.int64)
+            return TracedArray(torch.arange(*args)).astype(kwargs.get("dtype") or np.int64)
         return _call(_counterpart(self.numpy_function), *args, **kwargs)
 
 
@@ -144,7 +144,7 @@ class _Numpy:
 
 
 def _from_numpy(plain: Callable[..., torch.Tensor], array: Raw) -> torch.Tensor:
-    return array.tensor if type(array) is Array else plain(array)
+    return array.tensor if type(array) is TracedArray else plain(array)
 
 
 def numpy_globals(
@@ -159,7 +159,7 @@ def numpy_globals(
 def call(func: Raw, args: Sequence[Raw], kwargs: Mapping[str, Raw]) -> Raw:
     """The calls of PyTorch that give or take an array. `NotImplemented` for the others."""
     if func is torch.Tensor.numpy and type(args[0]) is private.FakeTensor:
-        return Array(args[0])
-    if func in (torch.tensor, torch.as_tensor, torch.asarray) and args and type(args[0]) is Array:
+        return TracedArray(args[0])
+    if func in (torch.tensor, torch.as_tensor, torch.asarray) and args and type(args[0]) is TracedArray:
         return args[0].tensor.to(kwargs.get("dtype", (*args, None)[1]), copy=func is torch.tensor)
     return NotImplemented

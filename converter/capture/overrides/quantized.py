@@ -191,18 +191,18 @@ def _dynamic_linear(x: torch.Tensor, packed: Raw, reduce_range: bool | None = No
 def _recurrent(x: torch.Tensor, first: Raw, cells: Raw, biased: bool, depth: int, *rest: Raw) -> Raw:
     """A dynamically quantized LSTM or GRU. The hidden state gets a new grid on each step."""
     (_, _, both_ways, batch_first), first = rest, list(first) if isinstance(first, (list, tuple)) else [first]
-    x, lasts = x.transpose(0, 1) if batch_first else x, []
+    x, lasts = x.transpose(0, 1) if batch_first else x, list[Raw]()
     for _ in range(depth):
         outputs = []
         for backwards in (False, True)[: 1 + both_ways]:
             with private.disable_current_modes(), private.DisableTorchFunction():
                 kind, _, _, numbers, (inner, outer) = cells[len(lasts)].__getstate__()[0]
-            flag = [] if "fp16" in kind else [bool(numbers and numbers[0])]
+            reduced = None if "fp16" in kind else bool(numbers and numbers[0])
             step = functools.partial(
-                _cell, lambda h, outer=outer, flag=flag: _dynamic_linear(h, outer, *flag)
+                _cell, functools.partial(_dynamic_linear, packed=outer, reduce_range=reduced)
             )
             start = [state[len(lasts)] for state in first]
-            last, output = scan(step, start, _dynamic_linear(x, inner, *flag), reverse=backwards)
+            last, output = scan(step, start, _dynamic_linear(x, inner, reduced), reverse=backwards)
             outputs.append(output)
             lasts.append(last)
         x = torch.cat(outputs, -1)

@@ -22,6 +22,7 @@ from ..make_fx.cuda_on_cpu import CudaOnCpu
 from ..make_fx.source_location import is_the_users, line_of
 from ..normalize.explicit_fp32 import DtypeReads
 from ..overrides import meta_kernels, quantized
+from .promotion import note_use
 from .python_reads import ON_VALUES, Questions, Reads
 from .weight_values import READS, WeightValues
 
@@ -118,7 +119,7 @@ class TracingMode(TorchFunctionMode):
             if func in _CASTS:
                 meta.CAST_BACK.set(node, self.dtypes.passed_by(frame))
         if is_the_users(frame.f_code.co_filename):
-            self.reads.questions.dtypes.note(func, args, kwargs, result, self.paths.tape.node_of)
+            note_use(func, args, kwargs, result, self.paths.tape.node_of)
         return bool(result) if func in ON_VALUES else result
 
 

@@ -30,7 +30,7 @@ from ..diagnostics.explain import run_eagerly
 from ..effects.snapshot import Heap
 from ..inputs.spec import Inputs
 from ..model.clone import private_copy
-from ..overrides.numpy_arrays import Array
+from ..overrides.numpy_arrays import TracedArray
 
 _Shapes = list[tuple[int, ...]]
 
@@ -134,14 +134,15 @@ def _called_through(stand_in: StandIn, function: Function, model: nn.Module) -> 
     @functools.wraps(function)
     def call(*args: Raw, **kwargs: Raw) -> Raw:
         traced = any(
-            type(leaf) in (Array, private.FakeTensor) for leaf in private.tree_leaves((args, kwargs))
+            type(leaf) in (TracedArray, private.FakeTensor) for leaf in private.tree_leaves((args, kwargs))
         )
         kinds, given = as_tensors(
-            (args, kwargs), lambda x: x.tensor if type(x) is Array else torch.tensor(x.copy())
+            (args, kwargs), lambda x: x.tensor if type(x) is TracedArray else torch.tensor(x.copy())
         )
         if not (traced or (stand_in.learning and kinds and threading.get_ident() == thread)):
             return function(*args, **kwargs)
-        return as_arrays(*stand_in(kinds, given), Array if traced else torch.Tensor.numpy)
+        kinds, result = stand_in(kinds, given)
+        return as_arrays(kinds, result, TracedArray if traced else torch.Tensor.numpy)
 
     vars(call)["stays_in_python"] = True
     scopes = [

@@ -25,7 +25,6 @@ from ..branches.explorer import PathExplorer
 from ..effects.abstract_text import AbstractText, TextWatcher, shown
 from ..effects.abstract_value import Reader, Site
 from ..make_fx.source_location import asked_by_model, is_the_users, line_of
-from .promotion import DtypeUses
 from .shape_tensors import ShapeTensors
 from .weight_values import READS
 
@@ -86,7 +85,6 @@ class Questions:
     texts: dict[Site, Reader] = field(default_factory=dict)
     #: For each input, the lines that ask whether something is contiguous whose layout follows from it.
     layouts: dict[fx.Node, list[Origin]] = field(default_factory=dict)
-    dtypes: DtypeUses = field(default_factory=DtypeUses)
 
 
 class Reads:

@@ -19,7 +19,7 @@ from torch import nn
 
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC
-from ..loops.sequences import Collected, Growing
+from ..loops.sequences import Appended, Collected
 
 _NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -82,7 +82,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 
 def _len(value: Any) -> Any:
-    if isinstance(value, (Collected, Growing)):
+    if isinstance(value, (Collected, Appended)):
         return value.symbolic_length()
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 

@@ -46,7 +46,7 @@ def on_any_trip(loop: fx.Node, body: fx.GraphModule, flags: Sequence[fx.Node]) -
     with loop.graph.inserting_before(loop):
         starts = [emit(loop.graph, loop, aten.zeros.default, [], dtype=torch.bool) for _ in flags]
     for part in (test, body):
-        last, added = part.graph.find_nodes(op="placeholder")[count - 1], []
+        last, added = part.graph.find_nodes(op="placeholder")[count - 1], list[fx.Node]()
         for start in starts:
             with part.graph.inserting_after(last):
                 added.append(last := part.graph.placeholder(f"so_far_{count + len(added)}"))

@@ -131,7 +131,7 @@ class Swappable(nn.Parameter):
             return func(*args, **kwargs or {})
 
 
-class Table(dict[str, Raw]):
+class WatchedTable(dict[str, Raw]):
     """A module's children, parameters or buffers."""
 
     def __init__(self, items: Mapping[str, Raw], watch: Watch | None = None) -> None:

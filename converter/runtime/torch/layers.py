@@ -12,7 +12,7 @@ from ...core.errors import InputError
 from . import lora
 from .guarded import BuiltIn, Swappable
 from .loaded_program import LoadedProgram
-from .outline import TABLES, Rebuilt
+from .outline import TABLES, Outlined
 
 Tensors = dict[str, torch.Tensor]
 #: PEFT wraps a layer in another, and takes it out again.
@@ -25,7 +25,7 @@ class Layers:
     def __init__(self, root: nn.Module, loaded: LoadedProgram) -> None:
         program = loaded.program
         tree, self._converted = program.metadata.outline, program.metadata.adapters
-        rebuilt = Rebuilt(root, tree, program.constants.other_weights, loaded.swappable())
+        rebuilt = Outlined(root, tree, program.constants.other_weights, loaded.swappable())
         self.watch, self._lock = rebuilt.watch, threading.Lock()
         self._root = nn.Module()  # so that a fork does not keep the first module alive
         vars(self._root).update({table: vars(root)[table] for table in TABLES})
@@ -62,9 +62,10 @@ class Layers:
 
     def show(self, state_dict: Mapping[str, torch.Tensor], loaded: LoadedProgram) -> None:
         """After the engine has been given these weights directly."""
+        swappable = loaded.swappable()
         with torch.no_grad():
             for name, weight in _weights_of(self._root).items():
-                if name in state_dict and name in loaded.method.swappable:
+                if name in state_dict and name in swappable:
                     weight.copy_(state_dict[name])
 
 

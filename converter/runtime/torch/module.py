@@ -18,10 +18,11 @@ from ...core import pickles
 from ...core.aliases import Json, Raw
 from ...core.program import Engine, Method, Program
 from ...core.report import Report
+from ...core.spec import UNSET
 from ..serialization import store
 from . import attributes, cuda_torch, outline
 from .forward import Forward, Stream
-from .guarded import BuiltIn, Table
+from .guarded import BuiltIn, WatchedTable
 from .layers import Layers
 from .loaded_program import LoadedProgram
 
@@ -114,9 +115,17 @@ class TRTModule(nn.Module):
         if not name.startswith("_") and not any(name in vars(self)[table] for table in outline.TABLES):
             if name not in self._attributes and (tree := self._loaded.program.metadata.attributes.get(name)):
                 self._attributes[name] = attributes.build(tree)
-            if name in self._attributes:
+            if self._attributes.get(name, UNSET) is not UNSET:
                 return self._attributes[name]
         return super().__getattr__(name)
+
+    def __delattr__(self, name: str) -> None:
+        """One of the model's attributes must not come back from its saved form."""
+        if name in self._loaded.program.metadata.attributes:
+            self._attributes[name] = UNSET
+            vars(self).pop(name, None)
+        else:
+            super().__delattr__(name)
 
     @property
     def device(self) -> torch.device:
@@ -150,7 +159,11 @@ class TRTModule(nn.Module):
     def fork(self) -> TRTModule:
         """The same engines with a copy of the state, for another stream."""
         other = copy.copy(self)
-        own = {k: v for k, v in vars(self).items() if isinstance(v, (dict, set)) and not isinstance(v, Table)}
+        own = {
+            k: v
+            for k, v in vars(self).items()
+            if isinstance(v, (dict, set)) and not isinstance(v, WatchedTable)
+        }
         other.__dict__.update({name: copy.copy(table) for name, table in own.items()})
         other._state = self._state.fork()
         other._connect()

@@ -20,7 +20,7 @@ from ...core.errors import InputError
 from ...core.text import dtype_name
 from ...ir.calling import structure
 from . import attributes
-from .guarded import BuiltIn, Swappable, Table, Watch
+from .guarded import BuiltIn, Swappable, Watch, WatchedTable
 
 Tensors = dict[str, torch.Tensor]
 TABLES = ("_modules", "_parameters", "_buffers")
@@ -84,7 +84,7 @@ def class_of(tree: Json) -> type[nn.Module] | None:
     return kind if usable and not issubclass(kind, torch.jit.ScriptModule) else None
 
 
-class Rebuilt:
+class Outlined:
     """Fills the tables of `root` with the layers and weights of an outline."""
 
     def __init__(
@@ -102,9 +102,9 @@ class Rebuilt:
         self.made[prefix], own = module, vars(module)
         for table in TABLES[1:]:
             weights = {n: self._weight(prefix + n, t, table) for n, t in tree.get(table, {}).items()}
-            own[table] = Table(weights, self.watch)
+            own[table] = WatchedTable(weights, self.watch)
         children = {name: self._layer(f"{prefix}{name}.", t) for name, t in tree.get("_modules", {}).items()}
-        own["_modules"], own[_UNSAVED] = Table(children, self.watch), set(tree.get("unsaved", ()))
+        own["_modules"], own[_UNSAVED] = WatchedTable(children, self.watch), set(tree.get("unsaved", ()))
 
     def _layer(self, prefix: str, tree: Json) -> nn.Module | None:
         if tree is None or "same" in tree:

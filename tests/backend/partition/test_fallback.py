@@ -80,7 +80,7 @@ def three():
 def test_without_fallback_one_error_names_all_three():
     with pytest.raises(UnsupportedError) as caught:
         to_trt(ThreeUnsupported().eval(), (2, 4, 4))
-    assert {"opaque.warp", "aten.linalg_svdvals", "aten.linalg_eigvalsh"} == {
+    assert {"opaque.warp", "aten.special_airy_ai", "aten.igamma"} == {
         op.op for op in caught.value.unsupported
     }
     assert all(f"opaque.py:{op.line}" in str(caught.value) for op in caught.value.unsupported)
@@ -474,13 +474,13 @@ def test_the_command_line(capsys):
 
 
 def test_check_lists_what_would_stay_in_pytorch():
-    model = nn.Sequential(nn.Linear(4, 4), nn.GELU(), Fn(lambda x: torch.linalg.eigvalsh(x))).eval()
+    model = nn.Sequential(nn.Linear(4, 4), nn.GELU(), Fn(lambda x: torch.igamma(x, x))).eval()
     result = check(model, (4, 4), fallback=["1"])
     assert result.ok and not result.unsupported
     assert [(op.op, op.module) for op in result.in_pytorch] == [
         ("aten.gelu", "1"),
-        ("aten.linalg_eigvalsh", "2"),
+        ("aten.igamma", "2"),
     ]
-    assert "2 operations left in PyTorch" in str(result) and "eigvalsh" in str(result)
+    assert "2 operations left in PyTorch" in str(result) and "igamma" in str(result)
     assert len(result.to_dict()["in_pytorch"]) == 2
     assert str(check(model[:2].eval(), (4, 4), fallback=True)) == "Every operation converts."

@@ -1,5 +1,6 @@
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -19,13 +20,13 @@ class Around(nn.Module):
 
 
 def through_numpy(x):
-    return torch.from_numpy(x.detach().numpy().cumsum(0))
+    return torch.from_numpy(x.detach().numpy().cumsum(0) + np.unwrap(x.detach().numpy() * 9))
 
 
 def halved(x):
-    while x.abs().max() > 0.1:
-        x = x / 2
-    return x
+    while x.abs().max() > 0.7:
+        x = torch.cat([x, x]) / 2
+    return x[:2]
 
 
 def listed(x):
@@ -35,10 +36,10 @@ def listed(x):
 @pytest.mark.parametrize("fn", [through_numpy, halved, listed])
 def test_the_error_names_the_module_and_naming_it_works(fn):
     model, shape = Around(fn).eval(), Input(min=(2, 4), max=(40, 4))
-    with pytest.raises(ConversionError, match=r"fallback=\['odd'\]"):
-        to_trt(model, shape, fallback=True)
+    with pytest.raises(ConversionError, match="in odd at"):
+        to_trt(model, shape)
     m = to_trt(model, shape, fallback=["odd"])
-    assert len(m.engines) == (1 if fn is listed else 2)
+    assert len(m.engines) == (2 if fn is through_numpy else 1)
     for rows in (2, 7, 33):
         assert_matches(m, model, torch.randn(rows, 4) * 3)
 
@@ -56,7 +57,9 @@ def test_it_can_be_pickled_but_not_saved(tmp_path):
 
 def test_a_result_unlike_the_examples_is_an_error():
     m = to_trt(
-        Around(lambda x: x[:, :2] if x.detach().numpy().max() > 99 else x).eval(), (3, 4), fallback=["odd"]
+        Around(lambda x: x[:, :2] if np.unwrap(x.detach().numpy()[..., None]).max() > 99 else x).eval(),
+        (3, 4),
+        fallback=["odd"],
     )
     with pytest.raises(ConversionError, match=r"'odd'.*returns torch.float32 \(3, 2\)"):
         m.simulate(torch.tensor([[1e4, 0, 0, 0], [-1e4, 0, 0, 0], [0, 0, 0, 0]]))
@@ -64,7 +67,7 @@ def test_a_result_unlike_the_examples_is_an_error():
 
 def test_a_write_to_its_argument_is_an_error():
     def fn(x):
-        x.mul_(float(x.detach().numpy().max()))
+        x.mul_(float(np.unwrap(x.detach().numpy()).max()))
         return x + 1
 
     with pytest.raises(ConversionError, match="writes to its arguments"):

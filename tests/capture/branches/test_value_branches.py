@@ -163,7 +163,7 @@ def test_an_assertion_on_one_side_holds_only_there():
 
 def halved(x):
     while x.abs().max() > 1:
-        x = x / 2
+        x = torch.cat([x, x]) / 2
     return x
 
 

@@ -161,10 +161,10 @@ def test_training_mode_is_left_as_it_is():
 def test_errors_cite_the_source_and_the_module():
     class Spectrum(nn.Module):
         def forward(self, x):
-            return torch.linalg.eigvalsh(x)
+            return torch.igamma(x, x)
 
     (found,) = check(torch.jit.script(nn.Sequential(nn.ReLU(), Spectrum()).eval()), (3, 3)).unsupported
-    assert (found.module, found.code) == ("1", "return torch.linalg.eigvalsh(x)")
+    assert (found.module, found.code) == ("1", "return torch.igamma(x, x)")
     with pytest.raises(InputError, match="fails in PyTorch itself"):
         to_trt(torch.jit.script(Containers().eval()), (4, 2, 2))
 

@@ -40,8 +40,8 @@ def test_fx_graph_mode_with_sums_pools_and_joins():
         "second": nn.Conv2d(8, 8, 3, 1, 1, groups=2),
     }
     parts |= {
-        "up": nn.ConvTranspose2d(16, 8, 2, 2),
-        "line": nn.Conv1d(8, 8, 3, 2, 1),
+        "up": nn.ConvTranspose2d(16, 16, 2, 2),
+        "line": nn.Conv1d(16, 8, 3, 2, 1),
         "head": nn.Linear(64, 64),
     }
     model, x = Net(fn, **parts).eval(), torch.randn(8, 3, 10, 10)

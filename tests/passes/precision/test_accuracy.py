@@ -127,7 +127,7 @@ def test_tuning_a_residual_network_and_weights_alone():
     assert m.report.pins and m.report.verification.distance <= 0.002
     model, options = (
         nn.Sequential(*(nn.Linear(64, 64) for _ in range(3))).eval(),
-        {"max_error": 0.06, "tune": True},
+        {"max_error": 0.035, "tune": True},
     )
     m = to_trt(model, (8, 64), weight_only="int4", calibration=batches((8, 64), 4), **options)
     assert 0 < len(m.report.pins) < 3 and set(m.report.pins.values()) == {"fp32"}

@@ -17,7 +17,7 @@ from ....core.aliases import Raw
 from ....ir.compat import private
 from ...loops.rewriting import Site
 from ...loops.rolling import Tools
-from ...loops.sequences import Items
+from ...loops.sequences import Trips
 from ...make_fx.source_location import user_line
 from . import operators
 from .operators import Number
@@ -118,7 +118,7 @@ class _Run:
         site = Site(place.co_filename, place.co_firstlineno, -2 - node.inputsAt(0).unique())
         endless = type(trips) is int and trips >= 2**63 - 1
         items, own = (
-            None if endless else Items(torch.sym_max(trips, 0), lambda trip: trip),
+            None if endless else Trips(torch.sym_max(trips, 0), lambda trip: trip),
             [f"carried_{i}" for i in range(len(carried))],
         )
         if not _at(node)(bool, [going], {}):

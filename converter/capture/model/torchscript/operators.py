@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from ....core.aliases import Raw
 from ....ir.compat import private
 from ....ir.graph import SYMBOLIC
-from ...loops.sequences import Collected, Growing
+from ...loops.sequences import Appended, Collected
 from ...overrides.functions import SUBSTITUTES
 from .fused import FUSED
 
@@ -199,7 +199,7 @@ def resolve(node: torch.Node, given: list[Raw]) -> Call:
         if name in _ANY:
             return _ANY[name], given, {}
         if name in _PLAIN and (
-            not any(map(torch.is_tensor, given)) or isinstance(given[0], (list, dict, Growing, Collected))
+            not any(map(torch.is_tensor, given)) or isinstance(given[0], (list, dict, Appended, Collected))
         ):
             return _PLAIN[name], given, {}
         if name in ("stack", "cat") and isinstance(given[0], Collected):

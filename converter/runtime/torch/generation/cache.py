@@ -24,9 +24,9 @@ def assemble(tensors: Mapping[str, torch.Tensor], length: Raw, sliding: Sequence
         if mine.keys() == {"keys", "values"}:
             own.append(Slots(mine["keys"], mine["values"], length, slides))
         elif any(kind.startswith(tuple(STREAMS)) for kind in mine):
-            from .streams import Streams
+            from .streams import Summaries
 
-            own.append(Streams(mine, length, slides))
+            own.append(Summaries(mine, length, slides))
         else:
             from .states import with_states  # which needs a release of Transformers that has such layers
 

@@ -12,7 +12,7 @@ from ....core.errors import InputError
 from .slots import STREAMS, Slots
 
 
-class Streams(Slots, StaticCompressedLayer):
+class Summaries(Slots, StaticCompressedLayer):
     """Its tensors have room for the summaries of all tokens."""
 
     is_croppable = False

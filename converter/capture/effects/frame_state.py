@@ -13,9 +13,9 @@ import torch
 from ...core.aliases import Raw
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC
-from ..effects import containers
-from ..effects.snapshot import Entry, Heap
 from ..make_fx.source_location import frames_in_trace, is_the_users
+from . import containers
+from .snapshot import Entry, Heap
 
 _LEAVES = (torch.Tensor, int, float, *SYMBOLIC)
 _LITERALS = (bool, str, bytes, complex, torch.dtype, torch.device, slice, range)
