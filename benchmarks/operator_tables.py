@@ -1,4 +1,4 @@
-"""Write the generated parts of docs/operators.md.
+"""Write the generated parts of docs/operator-list.md.
 
 python -m benchmarks.operator_tables               # the list of rules
 python -m benchmarks.operator_tables results.json  # and the tables of a sweep by op_db.py --json
@@ -17,7 +17,7 @@ from typing import Any
 
 from converter.backend.lowering import registry
 
-PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+PAGE = Path(__file__).parent.parent / "docs" / "operator-list.md"
 #: A reason for the table, and how to know it in a refusal.
 REASONS = {
     "A type that TensorRT lacks": r"TensorRT has no (float|complex|u?int|tensors)",

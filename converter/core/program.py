@@ -3,6 +3,14 @@
 A program has methods. Most have one, `forward`; a model for generation has a decoder, and may have an
 encoder. A method has ports, which are the tensors that it takes and gives, and steps, which compute them. A
 step is an engine, or a piece of the graph that stays in PyTorch.
+
+A method keeps its ports in one list, as their roles say which are inputs. An engine that sweeps tiles from
+the host is an `Engine` with a `sweep`, and no further kind of step, since all else about it is the same.
+
+`runtime/common/executor.py` runs a method on a device. `runtime/serialization/codec.py` saves it by its
+annotations, so a new field with a default needs no code, and `migration.py` reads the older formats. A pickle
+holds the saved files and names only `core.pickles.restore`. Pickles of reports and traced graphs name their
+classes and functions, so a module that has those needs a row in `core/pickles.py` if it moves.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """The reference for a quantized conversion: the quantized graph itself, run in PyTorch.
 
 Two correct runs of such a graph differ, because a value near the middle of two steps may round either way.
-So the limit is how far the graph strays from itself when those near-ties are tipped.
+So the graph is run again with such values pushed to the other step. The limit is twice as far as it then
+strays from itself, or four times for a result of under 256 elements.
 """
 
 from __future__ import annotations
