@@ -1,5 +1,6 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
+import linecache
 import re
 from pathlib import Path
 
@@ -31,8 +32,10 @@ def run(blocks, name):
     registry.load_plugins()
     rules, namespace = dict(registry.RULES), {"__name__": "example"}
     try:
-        for code in blocks:
-            exec(compile(code, name, "exec"), namespace)
+        for index, code in enumerate(blocks):  # with their source known, as a notebook's cells are
+            file = f"{name}[{index}]"
+            linecache.cache[file] = len(code), None, code.splitlines(True), file
+            exec(compile(code, file, "exec"), namespace)
     finally:
         registry.RULES.update(rules)
 

@@ -17,6 +17,8 @@ from .libraries import Unsuited, _or_unsuited
 _FIRST = ("sample", "hidden_states", "x")
 _TEXT = ("cross_attention_dim", "joint_attention_dim", "text_embed_dim", "text_dim", "caption_channels")
 _TEXT += ("context_in_dim", "cap_feat_dim", "text_feat_dim", "cross_attention_input_dim")
+#: A base class, and a holder of weights whose `forward` does nothing.
+_NO_MODELS = ("ModelMixin", "MotionAdapter")
 
 
 def families() -> list[str]:
@@ -28,7 +30,7 @@ def families() -> list[str]:
     models = [
         n for n, kind in found.items() if isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)
     ]
-    return sorted(name for name in models if hasattr(found[name], "config_name"))
+    return sorted(name for name in models if hasattr(found[name], "config_name") and name not in _NO_MODELS)
 
 
 def _small(name: str, default):
@@ -38,7 +40,8 @@ def _small(name: str, default):
         return min(default, 2)
     if type(default) is int and name in ("base_dim", "ffn_dim"):
         return 32
-    return (32,) * len(default) if name.endswith("block_out_channels") and default else default
+    is_widths = name.endswith("block_out_channels") and isinstance(default, (tuple, list))
+    return (32,) * len(default) if is_widths else default
 
 
 def denoiser(family: str):

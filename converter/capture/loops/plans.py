@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -61,8 +62,12 @@ class Loops:
     #: TorchScript's loops that can end early and are being run trip by trip. They have no source to read.
     scripts: list[Site] = field(default_factory=list)
 
+    #: Whether a line that may belong to a loop has had no source to read.
+    lacks_source: bool = False
+
     def needs_number(self, place: Origin, from_values: bool) -> bool:
         """Python needs a size, or a tensor's value, as a number. True if a loop may make that needless."""
+        self.lacks_source |= not linecache.getlines(place.file)
         return self.enabled and self._add(
             self.sites, sites_counted_at(place.file, place.line, later=from_values)
         )
@@ -70,6 +75,7 @@ class Loops:
     def branches(self, place: Origin) -> bool:
         """Python branches on a tensor's value. True if that may end a loop which is not rolled yet."""
         found = ({*self.scripts[-1:]} or sites_ended_at(place.file, place.line)) if self.enabled else set()
+        self.lacks_source |= not found and not linecache.getlines(place.file)
         self._add(self.sites, found)
         return self._add(self.ending, found)
 
@@ -83,7 +89,8 @@ class Loops:
 
     def reasons(self) -> str:
         """To follow an error."""
-        return "".join(
+        unread = "\nA loop becomes one in the engine only if its source can be read. Put the model in a file."
+        return unread * self.lacks_source + "".join(
             f"\nThe loop {Origin('', site.file, site.line)}\ncannot be a loop in the engine, as {why}."
             for site, why in list(self.refused.items())[:2]
         )

@@ -127,3 +127,17 @@ def test_folders_without_images(tmp_path):
     (tmp_path / "a.jpg").touch()
     with pytest.raises(InputError, match="None of the calibration images can be read"):
         read(images(tmp_path, std=1), SHAPE)
+
+
+def test_a_transform_of_the_users_does_all_the_preparation(tmp_path):
+    Image.new("RGB", (20, 10), (255, 0, 0)).save(tmp_path / "wide.png")
+    seen = []
+
+    def letterbox(image):
+        seen.append(image.size)
+        return torch.full((3, 8, 8), 1e5)
+
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Conv2d(4, 4, 3)).eval()
+    m = to_trt(model, (1, 3, 8, 8), precision="fp16", calibration=images(tmp_path, transform=letterbox))
+    assert set(seen) == {(20, 10)}
+    assert any("values reach" in kept.reason for kept in m.report.kept)
