@@ -20,8 +20,7 @@ def each_kind(input_shape: Raw, options: Options) -> list[tuple[Raw, Options]]:
     if options.gpu_budget is not None or options.calibration not in (None, input_shape):
         raise InputError(
             f"The recorded calls are of {len(kinds)} kinds, so they take no gpu_budget=, and no other "
-            f"calibration= "
-            "than themselves. Record and convert each kind by itself."
+            "calibration= than themselves. Record and convert each kind by itself."
         )
     own = options.calibration is not None
     return [(kind, dataclasses.replace(options, calibration=kind if own else None)) for kind in kinds]

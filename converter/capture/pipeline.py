@@ -92,9 +92,8 @@ def _require_promotion(calls: CallKind, inputs: Inputs) -> None:
         if len(dtypes := calls.types[name]) > 1 and "number" not in tree and "promotes" not in tree:
             raise InputError(
                 f"The recorded calls give {name!r} as {' and as '.join(sorted(map(dtype_name, dtypes)))}, "
-                f"and the "
-                "model may compute otherwise for each. Cast it before the call, or convert each kind by "
-                "itself."
+                "and the model may compute otherwise for each. Cast it before the call, or convert each kind "
+                "by itself."
             )
 
 

@@ -129,6 +129,7 @@ def test_with_a_gpu_the_race_writes_the_table_for_the_readme(fake_gpu, monkeypat
 
 
 @pytest.mark.parametrize("route", [OURS, "PyTorch"])
+@pytest.mark.slow
 def test_generation_is_timed_in_tokens_per_second(route, fake_gpu, monkeypatch):
     monkeypatch.setattr(benchmarking, "cuda", Clock(fake_gpu, [4, 4]))
     tiny = {"vocab_size": 8, "n_embd": 8, "n_layer": 1, "n_head": 2, "bos_token_id": 1, "eos_token_id": 2}

@@ -61,6 +61,7 @@ def named(results, status):
 
 
 @fake_only
+@pytest.mark.slow
 def test_a_sound_gpu_passes_everything(capsys):
     with machine("rtx4090"):
         assert main(["doctor", "--json"]) == 0

@@ -172,6 +172,7 @@ class Written(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("how", ["in place", "without the layer"])
+@pytest.mark.slow
 def test_the_bytes_copied_for_a_token_do_not_grow_with_max_tokens(fake_gpu, how, monkeypatch):
     if how == "without the layer":
         has = _trt.Backend.has_layer

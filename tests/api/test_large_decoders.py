@@ -13,6 +13,7 @@ WIDE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "num_hidde
 WIDE |= {"initializer_range": 0.05}
 
 
+@pytest.mark.slow
 def test_int4_is_calibrated_on_what_the_model_writes_or_on_the_users_texts():
     model, ids = tiny("Llama", **WIDE), torch.randint(48, (1, 12))
     plain = tiny("Llama", **WIDE)
@@ -55,6 +56,7 @@ def checkpoint(folder, preset):
         *(pytest.param(p, marks=pytest.mark.slow) for p in ("W4A16_ASYM", "W8A16", "W8A8", "FP8_DYNAMIC")),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_of_compressed_tensors_keeps_its_codes(preset, tmp_path):
     model = checkpoint(tmp_path, preset)
     before, floats = list(model.state_dict()), 4 * sum(p.numel() for p in tiny("Llama", **WIDE).parameters())
@@ -65,6 +67,7 @@ def test_a_checkpoint_of_compressed_tensors_keeps_its_codes(preset, tmp_path):
         assert (got - want).norm() < (1e-4 if "A16" in preset else 2e-2) * want.norm()
 
 
+@pytest.mark.slow
 def test_gpu_budget_covers_the_weights_and_the_cache():
     model, cache = tiny("Llama", **WIDE), 2 * 2 * 2 * 64 * 32 * 2
     options = {"precision": "fp16", "verify": False}
@@ -76,6 +79,7 @@ def test_gpu_budget_covers_the_weights_and_the_cache():
         to_trt(model, Generation(2, 64), gpu_budget=cache, **options)
 
 
+@pytest.mark.slow
 def test_a_large_half_model_is_verified_without_a_copy_in_fp32(monkeypatch):
     monkeypatch.setattr(spill, "LARGE_BYTES", 1)
     monkeypatch.setattr("converter.verification.reference.private_copy", _refusing_floats)

@@ -114,6 +114,7 @@ def _draw(pipe, prompt, height):
     ).images
 
 
+@pytest.mark.slow
 def test_stable_diffusion_at_two_sizes_and_with_another_adapter(fake_gpu):
     import peft
 

@@ -43,6 +43,7 @@ class RoIHead(nn.Module):
         return self.classify(self.pool(features, rois).flatten(1))
 
 
+@pytest.mark.slow
 def test_an_roi_head_with_every_size_dynamic():
     model = RoIHead().eval()
     shapes = [Input(min=(2, 3, 2, 2), max=(4, 3, 12, 12)), Input(min=(1, 5), max=(16, 5), example=ROIS)]

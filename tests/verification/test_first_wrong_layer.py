@@ -78,6 +78,7 @@ def test_the_layer_that_suffers_from_int8_is_found(monkeypatch):
     assert mended.rows[-1].error < table.rows[-1].error / 5
 
 
+@pytest.mark.slow
 def test_a_fault_that_only_the_gpu_has_is_called_that(fake_gpu):
     with fake_gpu.do_nothing(), pytest.raises(VerificationError, match=r"GPU. The simulator shows no fault"):
         to_trt(Net(), SHAPE)

@@ -47,6 +47,7 @@ def scale_relu(monkeypatch, factor):
     monkeypatch.setitem(registry.RULES, aten.relu.default, lambda x: relu(x) * factor)
 
 
+@pytest.mark.slow
 def test_edges_are_brought_within_the_nodes_of_each_shape(monkeypatch):
     checked = to_trt(Fn(neighbours).eval(), graph()).report.verification
     assert (checked.shapes, checked.notes) == (4, ())

@@ -86,6 +86,7 @@ def test_the_allowance_is_the_error_of_an_fp16_accumulator(offset):
 
 
 @pytest.mark.parametrize("make", [mlp, convolutions, pytest.param(vgg, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_fp16_accumulator_passes_on_the_gpu(make, half_sums, monkeypatch):
     model, shape = make()
     m = to_trt(model, shape, precision="fp16")
@@ -146,6 +147,7 @@ def test_a_wrong_kernel_is_found_on_the_gpu(kernels, precision):
     assert ("fp32_accumulation=True" in str(caught.value)) == (precision == "fp16")
 
 
+@pytest.mark.slow
 def test_a_wrong_fusion_is_found_on_the_gpu(kernels):
     def fusing(network):
         def product(layer, a, b):

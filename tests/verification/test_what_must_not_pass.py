@@ -121,6 +121,7 @@ def test_the_users_own_metric_limits_and_tunes():
         to_trt(classifier(), (4, 16), max_error=1, metric=lambda got, want: got - want)
 
 
+@pytest.mark.slow
 def test_an_error_offers_a_mend_only_if_it_works(monkeypatch):
     relu = registry.find(torch.ops.aten.relu.default)
     monkeypatch.setitem(registry.RULES, torch.ops.aten.relu.default, lambda x: relu(x) * 2)

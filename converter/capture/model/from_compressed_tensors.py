@@ -43,8 +43,7 @@ def stand_ins(model: nn.Module) -> dict[int, nn.Module]:
         except NotImplementedError as error:
             raise InputError(
                 f"{path} is quantized by compressed-tensors in a form that cannot be converted: {error}. "
-                f"Use a "
-                "checkpoint with int4, int8 or fp8 linear layers, or convert the float model with "
+                "Use a checkpoint with int4, int8 or fp8 linear layers, or convert the float model with "
                 "weight_only=."
             ) from None
         found[id(module)] = layer = nn.Linear(module.in_features, module.out_features, False, "meta").eval()

@@ -94,9 +94,8 @@ class BuiltIn(nn.Parameter):
     def refusal(self) -> InputError:
         return InputError(
             f"{self.label!r} is built into the engine, so it cannot be read or changed here. Use the "
-            f"original "
-            "model for that, or convert again with this weight in swappable=. To save the converted model, "
-            "call save."
+            "original model for that, or convert again with this weight in swappable=. To save the converted "
+            "model, call save."
         )
 
     def __repr__(self) -> str:

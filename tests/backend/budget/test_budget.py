@@ -130,6 +130,7 @@ def test_tiles_pass_through_statistics_in_half_precision(least):
     [lambda: nn.GroupNorm(8, 64), lambda: SqueezeExcitation(64, 8)],
     ids=["group norm", "squeeze and excitation"],
 )
+@pytest.mark.slow
 def test_strips_take_each_others_place_between_statistics(statistic, precision):
     blocks = (layer for _ in range(2) for layer in (statistic(), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1)))
     model = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), *blocks, nn.Conv2d(64, 3, 1)).eval()
@@ -188,6 +189,7 @@ def test_a_model_that_reads_a_rounded_size_is_split():
     assert report.activation_bytes <= 32 * 2**20
 
 
+@pytest.mark.slow
 def test_a_refusal_names_a_budget_that_is_met_and_the_layer_in_the_way():
     model = chain(nn.GroupNorm(1, 32))
     with pytest.raises(
@@ -259,6 +261,7 @@ def test_the_command_draws_memory(tmp_path, capsys):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in GOALS]
 )
+@pytest.mark.slow
 def test_the_large_networks_meet_their_budgets(name):
     (model, shape), (budget, extra) = network(name), GOALS[name]
     options = {"precision": "fp16", "target": "sm86", "verify": False}

@@ -69,8 +69,8 @@ def test_torchvisions_quantized_models(name):
     assert_within_steps(to_trt(model, x), model, x, steps=3)
 
 
-@pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("dtype", [torch.qint8, pytest.param(torch.float16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [nn.LSTM, pytest.param(nn.GRU, marks=pytest.mark.slow)])
 def test_dynamic_quantization(kind, dtype):
     layers = {"recurrent": kind(6, 8, 2, batch_first=True, bidirectional=True), "head": nn.Linear(16, 4)}
     plain, x = Net(lambda m, x: m.head(m.recurrent(x)[0]), **layers).eval(), torch.randn(2, 6, 6)

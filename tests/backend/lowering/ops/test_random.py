@@ -40,6 +40,7 @@ def drawn(x):
     ]
 
 
+@pytest.mark.slow
 def test_distributions_are_pytorchs():
     """By the distance between the two empirical distributions, which chance all but never takes to 0.03."""
     x = torch.full((COUNT,), 0.25)
@@ -52,6 +53,7 @@ def test_distributions_are_pytorchs():
         assert gap / COUNT < 0.03, f"result {index}"
 
 
+@pytest.mark.slow
 def test_they_verify_on_shared_draws_at_every_size():
     m = to_trt(Fn(drawn).eval(), Input(min=(1,), max=(40,), example=torch.full((9,), 0.25)))
     assert m.report.verification.error < 1e-5
