@@ -123,7 +123,7 @@ class TRTModule(nn.Module):
         """One of the model's attributes must not come back from its saved form."""
         if name in self._loaded.program.metadata.attributes:
             self._attributes[name] = UNSET
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         else:
             super().__delattr__(name)
 
