@@ -108,6 +108,6 @@ def usual_inputs(model: Raw) -> dict[str, Raw]:
     if not found or (getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in takes):
         raise InputError(
             f"{type(model).__name__} has no usual inputs. Give them with --input, or --max-tokens for "
-            f"generation."
+            "generation."
         )
     return found | ({"use_cache": False} if "use_cache" in takes else {})

@@ -145,8 +145,7 @@ def _batching(method: Method, wanted: bool | None, needed: bool) -> tuple[bool, 
     if reason and (wanted or needed):
         raise InputError(
             f"Requests cannot be batched: {reason}. Leave out --batching and --pad, or convert the model "
-            f"with "
-            "a dynamic first axis, from 1 up, that all inputs and outputs share."
+            "with a dynamic first axis, from 1 up, that all inputs and outputs share."
         )
     if not reason and not wanted and method.inputs[0].shape[0] not in method.independent:
         where = f", in {method.mixes_rows}" * bool(method.mixes_rows)

@@ -169,8 +169,8 @@ class _Build:
         raise BudgetError(
             f"The GPU budget of {memory(budget)} cannot be met. The cache, inputs and outputs take "
             f"{memory(self.tensors)}, and the weights {memory(min(self.weights, self.scratch))} even if "
-            f"they are "
-            "streamed. The activations of the longest prompt come on top. Lower max_tokens or max_batch.",
+            "they are streamed. The activations of the longest prompt come on top. "
+            "Lower max_tokens or max_batch.",
             0,
             "",
         )

@@ -51,8 +51,7 @@ def require_torch_for_pieces(program: Program) -> None:
     if program.pieces and not _has_torch():
         raise DeviceError(
             f"This model was converted with fallback=, so PyTorch runs {plural(program.pieces, 'step')} of "
-            f"it. "
-            "It needs torch here too, both to be checked and to run."
+            "it. It needs torch here too, both to be checked and to run."
         )
 
 

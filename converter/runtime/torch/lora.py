@@ -62,8 +62,8 @@ def weights(
         if len(built) != 1 or not all(name in now for name in names) or not all(built.values()):
             raise InputError(
                 f"The adapters of {path!r} have changed, but the engine has no swappable LoRA there. "
-                f"Convert with "
-                "one active adapter in all the layers that a LoRA may reach, and swappable=['*.lora_*']."
+                "Convert with one active adapter in all the layers that a LoRA may reach, and "
+                "swappable=['*.lora_*']."
             )
         a, b = (torch.zeros_like(now[name], dtype=torch.float32) for name in names)
         start = 0

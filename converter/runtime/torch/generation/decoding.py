@@ -218,8 +218,7 @@ class Decoding:
         if tokens > limit:
             raise InputError(
                 f"The sequence would go past max_tokens={self.layout.max_tokens}, which counts the prompt "
-                f"too. "
-                "Ask for fewer with max_new_tokens=, or convert the model again with more."
+                "too. Ask for fewer with max_new_tokens=, or convert the model again with more."
             )
 
 
