@@ -43,9 +43,9 @@ def test_the_sweep_notices_a_faulty_rule(monkeypatch, faulty, status):
 
 
 def test_what_torch_cannot_trace_is_told_from_what_has_no_rule():
-    picked = op_db.entries(["cov", "geqrf"], ["float32"])
+    picked = op_db.entries(["cov", "igamma"], ["float32"])
     notes = {op.name: op_db.sweep_entry(op, dtype, op_db.Plan(build=False)).notes for op, dtype in picked}
-    assert op_db.UNTRACEABLE in notes["cov"][0] and op_db.UNTRACEABLE not in notes["geqrf"][0]
+    assert op_db.UNTRACEABLE in notes["cov"][0] and op_db.UNTRACEABLE not in notes["igamma"][0]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

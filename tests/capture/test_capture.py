@@ -195,7 +195,7 @@ class Stateful(nn.Module):
 
 
 def test_a_failed_trace_leaves_the_buffers_alone():
-    model = Stateful(lambda self, x: self.total.add_(1) + torch.from_numpy(x.numpy())).eval()
+    model = Stateful(lambda self, x: self.total.add_(1) + len(x.numpy().tobytes())).eval()
     with pytest.raises(ConversionError, match="cannot be traced"):
         to_trt(model, (3,))
     assert not model.total.any()

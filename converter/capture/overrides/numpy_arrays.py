@@ -19,6 +19,9 @@ from ...core.aliases import Raw
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC
 
+#: Whether `numpy_globals` are set. Only one trace runs at a time.
+_IS_ON = False
+
 
 class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -35,6 +38,8 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Raw:
         if name.startswith("__") or name == "tensor":
             raise AttributeError(name)
+        if not hasattr(private.torch_numpy.ndarray, name) and hasattr(np.ndarray, name):
+            raise NotImplementedError(f"PyTorch's NumPy has no ndarray.{name}")
         found = getattr(_theirs(self), name)
         return functools.partial(_call, found) if callable(found) else _ours(found)
 
@@ -137,10 +142,13 @@ class _Function:
         return _call(_counterpart(self.numpy_function), *args, **kwargs)
 
 
-class _Numpy:
-    def __getattr__(self, name: str) -> Raw:
-        found = getattr(np, name)
-        return _Function(found) if callable(found) and not isinstance(found, type) else found
+def _numpy() -> types.ModuleType:
+    """A real module, so that the search for state still finds `np.random`'s."""
+    made = types.ModuleType(np.__name__)
+    vars(made).update(vars(np), random=np.random)
+    functions = (name for name, x in vars(np).items() if callable(x) and not isinstance(x, type))
+    vars(made).update({name: _Function(getattr(np, name)) for name in functions if not name.startswith("_")})
+    return made
 
 
 def _from_numpy(plain: Callable[..., torch.Tensor], array: Raw) -> torch.Tensor:
@@ -152,13 +160,15 @@ def numpy_globals(
 ) -> Iterator[tuple[dict[str, object], str, object]]:
     """The globals to set for `patches.tracing`. For real arrays, as in other threads, they change nothing."""
     yield vars(torch), "from_numpy", functools.partial(_from_numpy, torch.from_numpy)
+    yield globals(), "_IS_ON", True
+    numpy = _numpy()
     for names in {id(function.__globals__): function.__globals__ for function in functions}.values():
-        yield from [(names, name, _Numpy()) for name, value in names.items() if value is np]
+        yield from [(names, name, numpy) for name, value in names.items() if value is np]
 
 
 def call(func: Raw, args: Sequence[Raw], kwargs: Mapping[str, Raw]) -> Raw:
     """The calls of PyTorch that give or take an array. `NotImplemented` for the others."""
-    if func is torch.Tensor.numpy and type(args[0]) is private.FakeTensor:
+    if _IS_ON and func is torch.Tensor.numpy and type(args[0]) is private.FakeTensor:
         return TracedArray(args[0])
     if func in (torch.tensor, torch.as_tensor, torch.asarray) and args and type(args[0]) is TracedArray:
         return args[0].tensor.to(kwargs.get("dtype", (*args, None)[1]), copy=func is torch.tensor)

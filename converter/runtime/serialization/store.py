@@ -30,7 +30,7 @@ _COMMITTED = ".trt-converter-committed"
 
 def _as_data(step: Step) -> Step:
     """A function that stays in Python is saved by its name. A module cannot be."""
-    if not isinstance(step, TorchPiece):
+    if not isinstance(step, TorchPiece) or "modules" not in step.graph:
         return step
     graph = dict(step.graph)
     named = {function["key"] for function in graph.get("functions", ())}

@@ -246,6 +246,7 @@ def _closure():
         ("'n'", _closure()),
         ("random'", lambda x: x * random.random()),
         ("rand'", lambda x: -x if np.random.rand() < 1e-9 else x),
+        ("rand'", lambda x: torch.from_numpy(np.abs(x.numpy())) if np.random.rand() < 2 else x),
     ],
 )
 def test_state_outside_the_model_is_refused_too(name, step):
@@ -365,7 +366,7 @@ def test_a_cold_cache_converts_and_is_left_with_nothing_fake(kind):
 
 def test_a_failed_trace_leaves_nothing_fake_in_a_cache():
     table = functools.lru_cache(lambda n: torch.linspace(0, 1, n))
-    model = Fn(lambda x: torch.from_numpy((x * table(3)).numpy())).eval()
+    model = Fn(lambda x: torch.from_numpy(np.unwrap((x * table(3)).numpy()))).eval()
     with pytest.raises(ConversionError, match="cannot be traced"):
         to_trt(model, (3,))
     assert model(torch.ones(3)).tolist() == [0, 0.5, 1]

@@ -93,8 +93,7 @@ def test_a_float64_result_keeps_its_dtype(fake_gpu, tmp_path):
 @pytest.mark.parametrize(
     "fn", [lambda x, wide: wide.exp(), lambda x, wide: x.to(wide).exp()], ids=["read", "unread"]
 )
-def test_a_float64_input_is_refused_or_falls_back(fn):
-    with pytest.raises(ConversionError, match="float64"):
-        to_trt(Fn(fn).eval(), [randn(5), randn(5).double()])
+def test_a_float64_input_is_converted_at_the_door_or_falls_back(fn):
+    converts(fn, randn(5), randn(5).double())
     with pytest.warns(match="in PyTorch"):
         converts(fn, randn(5), randn(5).double(), fallback=True)

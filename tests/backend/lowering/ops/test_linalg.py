@@ -3,8 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch import linalg
 
-from converter import ConversionError, Input
+from converter import ConversionError, Input, to_trt
 from tests.backend.lowering.ops.values import agrees
+from tests.cases.case import Fn
 
 
 def matrices(*shape):
@@ -39,9 +40,10 @@ def test_failures_are_reported_in_info():
     agrees(lambda a: (a.det(), linalg.inv_ex(a).info, linalg.cholesky_ex(a).info), singular)
 
 
-def test_a_large_matrix_is_refused():
-    with pytest.raises(ConversionError, match="at most 32 by 32"):
-        agrees(torch.inverse, matrices(33))
+def test_a_matrix_of_dynamic_size_is_refused():
+    square = Input(min=(2, 2), max=(9, 9), axes={0: "n", 1: "n"})
+    with pytest.raises(ConversionError, match=r"fixed size|fixes it"):
+        to_trt(Fn(torch.inverse).eval(), square)
 
 
 @pytest.mark.parametrize("p", [0, 1, 2, 3.5, torch.inf])
