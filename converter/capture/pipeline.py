@@ -6,7 +6,9 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import math
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -58,6 +60,8 @@ Named = Callable[[nn.Module], list[str] | None]
 #: How often one trace may start again for its loops.
 _MOST_PLANS = 200
 _MOST_KEPT = 64
+#: After so much CPU time, an error does without advice that has not been proven yet.
+_ADVICE_SECONDS = 15
 
 
 @without_autocast()
@@ -129,7 +133,9 @@ def _capture_or_keep(
         if named is None:
             raise
         paths = named(original)
-        captured = _capture_around(model, inputs, paths or [], error)
+        captured = _capture_around(
+            model, inputs, paths or [], error, _ADVICE_SECONDS if paths is None else math.inf
+        )
         if captured is not None and paths is not None:
             return captured
         if captured is not None:  # The advice has been tried.
@@ -141,11 +147,12 @@ def _capture_or_keep(
 
 
 def _capture_around(
-    model: nn.Module, inputs: Inputs, named: Sequence[Raw], error: CaptureError
+    model: nn.Module, inputs: Inputs, named: Sequence[Raw], error: CaptureError, seconds: float
 ) -> Capture | None:
     """Leaves in Python what is named, and then for each line that fails the smallest part that mends it."""
     kept, choices = list[Raw](), [[*named]] if named else [[part] for part in error.parts]
-    while choices and len(kept) < _MOST_KEPT:
+    deadline = time.process_time() + seconds
+    while choices and len(kept) < _MOST_KEPT and time.process_time() < deadline:
         parts = choices.pop(0)
         try:
             with with_stand_ins(model, inputs, [*kept, *parts]) as (partly, stand_ins):
