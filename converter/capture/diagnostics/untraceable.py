@@ -6,13 +6,13 @@ import ast
 import contextlib
 import inspect
 import itertools
-import linecache
 import types
 
 import numpy as np
 from torch import nn
 
 from ...ir.ops.foreign import Function, name_of
+from ..loops.rewriting import syntax_tree
 from ..make_fx.source_location import is_the_users
 
 
@@ -41,12 +41,8 @@ def _called_at(trace: types.TracebackType) -> Function | None:
     """If the call is by a plain name, as `solve(x)` and `scipy.linalg.solve(x)` are."""
     frame = trace.tb_frame
     place = next(itertools.islice(frame.f_code.co_positions(), trace.tb_lasti // 2, None))
-    with contextlib.suppress(SyntaxError, StopIteration, AttributeError, KeyError):
-        calls = (
-            n
-            for n in ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename))))
-            if isinstance(n, ast.Call)
-        )
+    with contextlib.suppress(StopIteration, AttributeError, KeyError):
+        calls = (n for n in ast.walk(syntax_tree(frame.f_code.co_filename)) if isinstance(n, ast.Call))
         first, *rest = ast.unparse(
             next(n for n in calls if (n.end_lineno, n.end_col_offset) == place[1::2]).func
         ).split(".")

@@ -71,7 +71,7 @@ def _parsed(source: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def _tree(file: str) -> ast.Module:
+def syntax_tree(file: str) -> ast.Module:
     return _parsed("".join(linecache.getlines(file)))
 
 
@@ -97,7 +97,9 @@ def _exits(body: Iterable[ast.AST]) -> bool:
 def sites_counted_at(file: str, line: int, later: bool) -> set[Site]:
     """The loops that have this line in their header. With `later`, also those further on in its function."""
     functions = [
-        n for n in ast.walk(_tree(file)) if isinstance(n, (ast.FunctionDef, ast.Lambda)) and _covers(n, line)
+        n
+        for n in ast.walk(syntax_tree(file))
+        if isinstance(n, (ast.FunctionDef, ast.Lambda)) and _covers(n, line)
     ]
     found = set()
     for node in ast.walk(functions[-1]) if functions else ():
@@ -114,7 +116,7 @@ def sites_counted_at(file: str, line: int, later: bool) -> set[Site]:
 
 def sites_ended_at(file: str, line: int) -> set[Site]:
     """The innermost loop that a test on this line can end."""
-    loops = [node for node in ast.walk(_tree(file)) if isinstance(node, _LOOPS) and _covers(node, line)]
+    loops = [node for node in ast.walk(syntax_tree(file)) if isinstance(node, _LOOPS) and _covers(node, line)]
     for loop in loops[-1:]:
         tests = [node.test for node in _within(loop.body) if isinstance(node, ast.If) and _exits([node])]
         if any(
@@ -194,6 +196,12 @@ def _stored(nodes: Iterable[ast.AST]) -> set[str]:
     found = list(_within(nodes, (*_SCOPES, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)))
     names = {node.id for node in found if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
     return names | {node.name for node in found if isinstance(node, ast.FunctionDef)}
+
+
+def _declared(function: ast.FunctionDef) -> set[str]:
+    """The names in its `global` and `nonlocal` statements."""
+    statements = (node for node in ast.walk(function) if isinstance(node, (ast.Global, ast.Nonlocal)))
+    return {name for node in statements for name in node.names}
 
 
 def _set_before_read(body: list[ast.stmt]) -> set[str]:
@@ -321,12 +329,7 @@ class _Rewriter(ast.NodeTransformer):
     def _can_move(self, loop: ast.For | ast.While) -> bool:
         """Not if the body yields, returns from a `with` or a `try`, or sets another function's variable."""
         inside, function = list(_within(loop.body)), self._functions[-1]
-        declared = {
-            n
-            for node in ast.walk(function)
-            if isinstance(node, (ast.Global, ast.Nonlocal))
-            for n in node.names
-        }
+        declared = _declared(function)
         closures = [
             node
             for node in self._outside(loop, _SCOPES)
@@ -342,12 +345,7 @@ class _Rewriter(ast.NodeTransformer):
     def _variables(self, loop: ast.For | ast.While, body: list[ast.stmt]) -> Variables:
         function, named, stored = self._functions[-1], _names(body), _stored(body)
         parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-        declared = {
-            n
-            for node in ast.walk(function)
-            if isinstance(node, (ast.Global, ast.Nonlocal))
-            for n in node.names
-        }
+        declared = _declared(function)
         own = stored | (named & (parameters | _stored(function.body)) - declared)
         returned = _names(node for node in _within(body) if isinstance(node, ast.Return))
         lasting = stored & (_names(self._outside(loop, ast.Name), ast.Load) | returned)
