@@ -40,8 +40,9 @@ def functions_under_way(error: BaseException) -> list[Function]:
 def _called_at(trace: types.TracebackType) -> Function | None:
     """If the call is by a plain name, as `solve(x)` and `scipy.linalg.solve(x)` are."""
     frame = trace.tb_frame
-    place = next(itertools.islice(frame.f_code.co_positions(), trace.tb_lasti // 2, None))
     with contextlib.suppress(StopIteration, AttributeError, KeyError):
+        # Python 3.10 has no positions, so there only modules can stay.
+        place = next(itertools.islice(frame.f_code.co_positions(), trace.tb_lasti // 2, None))
         calls = (n for n in ast.walk(syntax_tree(frame.f_code.co_filename)) if isinstance(n, ast.Call))
         first, *rest = ast.unparse(
             next(n for n in calls if (n.end_lineno, n.end_col_offset) == place[1::2]).func

@@ -26,7 +26,7 @@ import functools
 import linecache
 import types
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from ...core.aliases import Raw
@@ -65,7 +65,8 @@ class Variables(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def _parsed(source: str) -> ast.Module:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return ast.parse(source)
     except (SyntaxError, ValueError):
         return ast.Module([], [])
@@ -134,10 +135,15 @@ def rewritten(function: types.FunctionType, sites: Collection[Site], tools: obje
         return None
     source = "".join(linecache.getlines(code.co_filename))
     plain, new = (_compiled(source, code.co_filename, each) for each in (frozenset(), own))
-    key = code.co_qualname, code.co_firstlineno
+    key = _key(code)
     if plain.get(key) != code or new[key].co_freevars != code.co_freevars:
         return None
     return _with_tools(new[key], tools)
+
+
+def _key(code: types.CodeType) -> Hashable:
+    """The same for a function before and after it is rewritten."""
+    return code.co_name, code.co_firstlineno, code.co_varnames[: code.co_argcount]
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -147,11 +153,12 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(source: str, file: str, sites: frozenset[Site]) -> dict[tuple[str, int], types.CodeType]:
+def _compiled(source: str, file: str, sites: frozenset[Site]) -> dict[Hashable, types.CodeType]:
     tree = _Rewriter(file, sites).visit(copy.deepcopy(_parsed(source))) if sites else _parsed(source)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         module = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
-    return {(code.co_qualname, code.co_firstlineno): code for code in _codes(module)}
+    return {_key(code): code for code in _codes(module)}
 
 
 def _with_tools(code: types.CodeType, tools: object) -> types.CodeType:
