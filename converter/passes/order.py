@@ -13,6 +13,7 @@ from .experts import recognise_experts
 from .float64 import narrow_float64
 from .fold import fold_constants
 from .gelu import recognise_gelu
+from .linears import join_gates
 from .norms import delay_norms
 from .precision import adopt_quantization, apply_precision
 from .ragged import pad_ragged
@@ -39,6 +40,7 @@ PASSES: tuple[Pass, ...] = (
     adopt_quantization,  # the model's own fake-quantization becomes Q/DQ
     apply_precision,  # late, as it measures the graph
     arrange_projections,  # after the precisions, which may differ for queries, keys and values
+    join_gates,  # after the precisions, for the same reason
     check_half_range,  # after the precisions, which decide where fp16 begins
     join_assumptions,  # last, as it makes each result depend on all the checks
 )

@@ -16,6 +16,7 @@ from ...core.spec import MAX_RANK
 from ...core.text import dtype_name
 from ...ir.compat import private
 from ...ir.graph import Size
+from ...ir.spilled import spilled
 from . import dispatch
 from .fusion import Fusion
 from .sizes import Sizes
@@ -149,7 +150,8 @@ class NetworkBuilder:
         if isinstance(value, Tensor):
             return value.to(dtype or value.dtype)
         if isinstance(value, torch.Tensor):
-            value = value.detach().to(held(dtype or value.dtype))
+            value, wanted = value.detach(), held(dtype or value.dtype)
+            value = value if value.dtype == wanted else spilled(value.to(wanted))
             return Tensor(self, value.dtype, value.shape, value=value)
         key = (repr(value), dtype)
         if key not in self._numbers:
@@ -169,7 +171,8 @@ class NetworkBuilder:
             raise Unsupported("its weights must be constants")
         if tensor.value.numel() == 0:
             return self.trt.Weights(self.dtype(tensor.dtype))
-        tensor.value = tensor.value.contiguous()
+        if not tensor.value.is_contiguous():
+            tensor.value = spilled(tensor.value.contiguous())
         self.builder.memory.append(tensor.value)
         return self.trt.Weights(self.dtype(tensor.dtype), tensor.value.data_ptr(), tensor.value.numel())
 

@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -24,23 +23,20 @@ from torch import fx
 
 from ...capture import Capture
 from ...core.options import Options
-from ...ir import meta
 from ...ir.graph import (
     arguments,
-    attribute,
     compute_dtype,
     copy_module,
     emit,
-    emit_constant,
     finish,
     floats,
-    is_constant,
     origin,
     prune,
     readers,
     val,
 )
 from ...ir.traits import Access, Cost, is_softmax, traits
+from ..linears import join_linears, kind_of_weights
 from ..named import is_named
 from ..precision.ops import DEQUANTIZE
 from .bare_products import make_bare
@@ -79,7 +75,7 @@ def arrange_projections(captured: Capture, options: Options) -> Capture:
             else []
         )
         if len(found) == 1 and found[0].count * found[0].width == val(linear).shape[-1]:
-            if (kind := _kind_of_weights(linear)) is not None:
+            if (kind := kind_of_weights(linear)) is not None:
                 parent = origin(linear).module.rpartition(".")[0]
                 key = linear.args[0], parent, found[0].width, compute_dtype(linear), kind
                 siblings.setdefault(key, []).append((linear, found[0]))
@@ -113,26 +109,6 @@ def _is_read_in_place(linear: fx.Node, heads: _Heads) -> bool:
     return one_sequence and bare and all(traits(user).cost is Cost.MATRIX for user in readers(heads.node))
 
 
-def _kind_of_weights(linear: fx.Node) -> tuple[object, ...] | None:
-    """Layers of one kind can be joined. None if the weights are computed, or share a scale."""
-    weight, bias = linear.args[1], arguments(linear)["bias"]
-    if val(weight).ndim != 2 or not (
-        bias is None or (is_constant(_stored(bias)) and val(bias).shape == val(weight).shape[:1])
-    ):
-        return None
-    if is_constant(weight):
-        return ()
-    by_rows = weight.target is DEQUANTIZE and val(weight.args[1]).shape[:1] == val(weight).shape[:1]
-    if not by_rows or weight.args[3] == "fp4" or (val(weight.args[1]).ndim == 1 and weight.args[2] != 0):
-        return None
-    return *weight.args[2:], val(weight.args[1]).shape[1:], meta.EXACT.on(weight), compute_dtype(weight)
-
-
-def _stored(node: fx.Node) -> fx.Node:
-    """A bias that quantization has corrected is an alias of its constant."""
-    return node.args[0] if node.target is aten.alias.default else node
-
-
 def _by_heads(product: fx.Node, width: int, start: int, count: int) -> fx.Node:
     """`count` heads, from the column `start` on."""
     add = functools.partial(emit, product.graph, product)
@@ -145,45 +121,12 @@ def _by_heads(product: fx.Node, width: int, start: int, count: int) -> fx.Node:
 
 
 def _join(linears: Sequence[fx.Node], width: int) -> None:
-    first, graph = linears[0], linears[0].graph
-    weights, lengths = [linear.args[1] for linear in linears], [val(linear).shape[-1] for linear in linears]
-
-    def joined(parts: Sequence[fx.Node | None], exact: bool = False) -> torch.Tensor:
-        """With `exact`, as they were before quantization."""
-        values = (
-            part
-            and (meta.EXACT.get(part) if exact and meta.EXACT.on(part) else attribute(_stored(part)).detach())
-            for part in parts
-        )
-        return torch.cat(
-            [torch.zeros(n, dtype=val(first).dtype) if v is None else v for v, n in zip(values, lengths)]
-        )
-
-    def stored(name: str, parts: Sequence[fx.Node | None]) -> fx.Node:
-        return emit_constant(graph, f"joined_{first.name}_{name}", joined(parts))
-
-    with graph.inserting_before(first):
-        if is_constant(weights[0]):
-            weight = stored("weight", weights)
-        else:
-            codes, scales = (
-                stored(name, [w.args[i] for w in weights]) for i, name in enumerate(("codes", "scale"))
-            )
-            weight = emit(graph, weights[0], DEQUANTIZE, codes, scales, *weights[0].args[2:])
-        biases = [arguments(linear)["bias"] for linear in linears]
-        bias = stored("bias", biases) if any(biases) else None
-        if meta.EXACT.on(weights[0]):
-            meta.EXACT.set(weight, joined(weights, exact=True))
-        if any(part and meta.EXACT.on(part) for part in biases):
-            bias = emit(graph, first, aten.alias.default, bias)
-            meta.EXACT.set(bias, joined(biases, exact=True))
-        product = emit(graph, first, aten.linear.default, first.args[0], weight, bias)
-        paths = zip(*(origin(linear).module.split(".") for linear in linears))
-        common = ".".join(names[0] for names in itertools.takewhile(lambda names: len({*names}) == 1, paths))
-        meta.ORIGIN.set(product, dataclasses.replace(origin(first), module=common))
-        for index, linear in enumerate(linears):
-            heads = _by_heads(product, width, sum(lengths[:index]), lengths[index] // width)
-            linear.replace_all_uses_with(emit(graph, linear, aten.flatten.using_ints, heads, -2))
+    product, start = join_linears(linears), 0
+    with product.graph.inserting_before(linears[0]):
+        for linear in linears:
+            heads = _by_heads(product, width, start, val(linear).shape[-1] // width)
+            linear.replace_all_uses_with(emit(product.graph, linear, aten.flatten.using_ints, heads, -2))
+            start += val(linear).shape[-1]
 
 
 def _slice_by_heads(linear: fx.Node, found: Sequence[_Heads]) -> None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from ...core import spill
 from ...core.errors import InputError
 from ...ir import meta
 from ...ir.graph import (
@@ -27,6 +26,7 @@ from ...ir.graph import (
     val,
 )
 from ...ir.ops.experts import EXPERTS
+from ...ir.spilled import spilled
 from ...ir.traits import factors, is_pointwise, moves, traits
 from . import gptq
 from .channels import outputs_first
@@ -165,14 +165,10 @@ def calibrated_int4(
                 rows, hessian, BLOCKS["int4"], lambda step: _representable(step, dtype)
             )
             codes, scales = (tensor.movedim(1, axis).contiguous() for tensor in rounded)
-            found[weight] = codes, scales, axis, "int4"
+            found[weight] = spilled(codes), scales, axis, "int4"
         return DEQUANTIZE(*found[weight], torch.float32)
 
     gptq.in_step(module, samples, sizes, quantize)
-    # The graph keeps a byte for each code, which for a large model is better in a file.
-    parts = spill.mapped([codes.flatten().numpy().data for codes, *_ in found.values()])
-    for (weight, (codes, scales, axis, format)), part in zip(found.items(), parts or ()):
-        found[weight] = (torch.frombuffer(part, dtype=codes.dtype).view(codes.shape), scales, axis, format)
     return found
 
 
@@ -222,7 +218,7 @@ def _codes(weight: torch.Tensor, axis: int, format: str, dtype: torch.dtype) -> 
         unit = scale_of_scales(peaks / top)
         scale = (peaks / top / unit).clamp(min=2**-9).to(torch.float8_e4m3fn).float() * unit
     codes = to_codes(weight / spread(scale, weight.shape, axis), -top, top, format)
-    return codes if format.startswith("fp") else codes.to(torch.int8), scale, axis, format
+    return spilled(codes if format.startswith("fp") else codes.to(torch.int8)), scale, axis, format
 
 
 def _representable(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

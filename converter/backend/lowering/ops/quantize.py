@@ -6,6 +6,7 @@ import torch
 
 from ....core.errors import Unsupported
 from ....ir.graph import statically_known
+from ....ir.spilled import spilled
 from ....passes.precision.ops import DEQUANTIZE, FAKE_QUANTIZE, scale_of_scales
 from ..layers import activation, unary
 from ..registry import rule
@@ -77,7 +78,7 @@ def _packed(codes: Tensor, values: torch.Tensor, format: str) -> object:
     net, nibbles = codes.net, nibbles_of(values.flatten(), format)
     if format == "fp4" and not net.backend.capabilities.has("fp4"):
         raise Unsupported(f"{net.backend.lowers_for} has no fp4")
-    packed = nibbles[0::2] | nibbles[1::2] << 4
+    packed = spilled(nibbles[0::2] | nibbles[1::2] << 4)
     net.builder.memory.append(packed)
     weights = net.trt.Weights(getattr(net.trt.DataType, format.upper()), packed.data_ptr(), len(nibbles))
     return net.layer("constant", codes.shape, weights).get_output(0)

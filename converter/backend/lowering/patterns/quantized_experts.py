@@ -15,6 +15,7 @@ from torch import fx
 
 from ....ir.graph import attribute, compute_dtype
 from ....ir.ops.experts import EXPERTS
+from ....ir.spilled import spilled
 from ....passes.precision.ops import DEQUANTIZE
 from ..layers import elementwise, take
 from ..ops.experts import Matrices, by_choice
@@ -37,7 +38,7 @@ class QuantizedExperts:
         for place in range(places):
             words |= digits[:, place::places].int() << place * (32 // places)
         scales = scales.float().reshape(scales.shape[:1].numel(), -1).expand(len(codes), -1)
-        packed, steps = (net.constant(table.unflatten(0, (count, -1))) for table in (words, scales))
+        packed, steps = (net.constant(table.unflatten(0, (count, -1))) for table in (spilled(words), scales))
         powers = net.constant([base**place for place in range(places)], torch.int32)
 
         def pick(index: Tensor) -> Tensor:
