@@ -16,6 +16,8 @@ import time
 import psutil
 
 _SIZES = {"vocab_size": 2048, "hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16}
+#: They are measured apart. Calibration needs the same at any depth, and would hide how the rest grows.
+_STAGES = ("tracing and quantizing", "building and verifying")
 
 
 def _convert(layers: int, weight_only: str | None, parameters: multiprocessing.Queue) -> None:
@@ -33,23 +35,27 @@ def _convert(layers: int, weight_only: str | None, parameters: multiprocessing.Q
     to_trt(model, Generation(1, 16), weight_only=weight_only, calibration=texts, max_error=10, target="sm86")
 
 
-def _anonymous(process: psutil.Process) -> int:
+def _anonymous(process: psutil.Process) -> tuple[int, bool]:
+    """The bytes, and whether the builder is running."""
     try:
-        return sum(
-            (use := each.memory_info()).rss - use.shared for each in (process, *process.children(True))
+        builders = process.children(True)
+        return sum((use := each.memory_info()).rss - use.shared for each in (process, *builders)), bool(
+            builders
         )
     except psutil.NoSuchProcess:
-        return 0
+        return 0, False
 
 
-def peak(layers: int, weight_only: str | None) -> tuple[int, int]:
-    """The parameters, and the bytes."""
+def peaks(layers: int, weight_only: str | None) -> tuple[int, list[int]]:
+    """The parameters, and the bytes at the peak of each of `_STAGES`."""
     context = multiprocessing.get_context("spawn")
     child = context.Process(target=_convert, args=(layers, weight_only, parameters := context.Queue()))
     child.start()
-    most, process = 0, psutil.Process(child.pid)
+    most, stage, process = [0, 0], 0, psutil.Process(child.pid)
     while child.is_alive():
-        most = max(most, _anonymous(process))
+        used, building = _anonymous(process)
+        stage |= building
+        most[stage] = max(most[stage], used)
         time.sleep(0.05)
     assert child.exitcode == 0
     return parameters.get(), most
@@ -60,9 +66,13 @@ def main() -> None:
     parser.add_argument("--weight-only")
     parser.add_argument("--layers", type=int, nargs=2, default=(6, 14))
     args = parser.parse_args()
-    (few, less), (many, more) = (peak(layers, args.weight_only) for layers in args.layers)
-    print(f"{few / 1e6:.0f}M parameters: {less / 1e9:.2f} GB. {many / 1e6:.0f}M: {more / 1e9:.2f} GB.")
-    print(f"{(more - less) / (many - few):.2f} bytes for each further parameter, the model's own 2 included.")
+    (few, small), (many, large) = (peaks(layers, args.weight_only) for layers in args.layers)
+    for stage, less, more in zip(_STAGES, small, large):
+        print(
+            f"{stage}: {less / 1e9:.2f} GB for {few / 1e6:.0f}M parameters, {more / 1e9:.2f} GB for "
+            f"{many / 1e6:.0f}M, {(more - less) / (many - few):.2f} bytes for each, the model's own 2 "
+            f"included"
+        )
 
 
 if __name__ == "__main__":

@@ -140,6 +140,8 @@ class Builder:
     ) -> Engine:
         """`data` is the network as it was read back. With that, TensorRT-RTX builds in a worker process."""
         errors, settings, recipe = self.take_errors(), self.options.builder, self.recipe(profiles)
+        if self._weight_bytes() >= spill.LARGE_BYTES // 2:  # in 4 bits, that is a model four times as large
+            spill.trim_heap()
         if self.backend.name == "rtx" and data is not None and not unwritable(data) and worker.is_possible():
             plan, logged, found, _ = self._in_worker(worker.Job(data, recipe, self.targets))
             errors += found
@@ -211,11 +213,13 @@ class Builder:
         self.take_errors()  # from asking for shapes
         return dataclasses.replace(engine, listing="", kernels=kernels)
 
+    def _weight_bytes(self) -> int:
+        return sum(getattr(owner, "nbytes", 0) for owner in self.memory)  # an ONNX parser has none
+
     def _serialized(self) -> bytes | None:
         """The plan. TensorRT holds the weights until it has written all of it, so a large one is streamed."""
         stream = getattr(self._raw, "build_serialized_network_to_stream", None)
-        weights = sum(getattr(owner, "nbytes", 0) for owner in self.memory)  # an ONNX parser has none
-        if stream is None or weights < spill.LARGE_BYTES:
+        if stream is None or self._weight_bytes() < spill.LARGE_BYTES:
             plan = self._raw.build_serialized_network(self.network, self.config)
             return None if plan is None else bytes(plan)
         trt: TrtObject = self.backend.trt

@@ -6,7 +6,9 @@ Where there is no room for the file, memory is used after all.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
+import platform
 import tempfile
 from collections.abc import Callable, Sequence
 
@@ -56,3 +58,9 @@ def mapped(parts: Sequence[memoryview]) -> list[memoryview] | None:
     except OSError:
         return None
     return [whole[start : start + part.nbytes] for start, part in zip(starts, parts)]
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system. glibc keeps what lies between blocks that are still in use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,13 +1,15 @@
 """Keeps what the builder fuses into one kernel small enough to build.
 
-TensorRT-RTX 1.7 fuses pointwise layers, slices, gathers, concatenations and tiny matrix products, and a
-reduction after them, by following every path back. Each `x * f(x)` or `x[1:] - x[:-1]` doubles the paths, and
-with them the time to build. So a tensor's *size* here is that of its expression written out as a tree. What
-follows a reduction starts afresh, so one that changes nothing is put in before a size gets too large.
+TensorRT-RTX 1.7 fuses pointwise layers, slices, gathers, concatenations, tiny matrix products and tiny sums,
+and a reduction after them, by following every path back. Each `x * f(x)` or `x[1:] - x[:-1]` doubles the
+paths, and with them the time to build. So a tensor's *size* here is that of its expression written out as
+a tree. What follows a reduction starts afresh, so one that changes nothing is put in before a size gets
+too large.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -17,8 +19,8 @@ from .layers import concat
 from .tensor import Tensor
 
 _MAX_SIZE = 128
-#: The builder writes out a matrix product whose sums have up to this many terms.
-_TINY = 4
+#: The builder writes out a matrix product whose sums have up to so many terms, and likewise a reduction.
+_TINY, _TINY_REDUCTION = 4, 6
 _COMPUTES = ("elementwise", "unary", "activation", "select", "slice", "gather")
 _PASSES_ON = ("cast", "shuffle", "identity")
 #: These read their operands from memory, where other readers then find them too.
@@ -82,6 +84,9 @@ def _reads(kind: str, args: Sequence[TrtObject]) -> int:
     if kind == "matrix_multiply" and isinstance(args[0], Tensor):
         terms = args[0].shape[-2 if args[1].name == "TRANSPOSE" else -1]
         return terms if isinstance(terms, int) and terms <= _TINY else 0
+    if kind == "reduce" and isinstance(args[0], Tensor):
+        terms = math.prod(size for axis, size in enumerate(args[0].shape) if args[2] >> axis & 1)
+        return terms if isinstance(terms, int) and 1 < terms <= _TINY_REDUCTION else 0
     return int(kind in _COMPUTES)
 
 
