@@ -41,7 +41,7 @@ _CHECKED = {
     *(Access.STACK, Access.MATMUL, Access.ATTENTION, Access.ALONG_LAST, Access.PER_CHANNEL, Access.RESIZE),
 }
 #: The arguments whose integers must lie within an axis.
-_INDICES = ("index", "indices", "target")
+_INDICES = ("index", "indices", "target", "start")
 
 
 class Narrower(Unsupported):
@@ -195,6 +195,8 @@ class IfConversion:
             if (yield equivalence.serves(own, other)):
                 with contextlib.suppress(Narrower):
                     return (yield self._plain(other, checked=True))
+        if a.target != b.target and (_is_idle_cast(a) or _is_idle_cast(b)):  # which would hide common work
+            return (yield self._joined(*(term.args[0] if _is_idle_cast(term) else term for term in (a, b))))
         if self._aligned(a, b):
             with contextlib.suppress(Unsupported):
                 leaves = []
@@ -450,6 +452,13 @@ _KEPT = (
     meta.WIDENED.name,
     meta.RECORDED.name,
 )
+
+
+def _is_idle_cast(term: Term) -> bool:
+    """As `x.to(y.dtype)` mostly is. One to a dtype that the model names tells what must stay in fp32."""
+    if term.target is not aten.to.dtype or meta.NAMED_CAST.on(term.node):
+        return False
+    return all(term.args[0].values[arm].dtype == value.dtype for arm, value in term.values.items())
 
 
 def _by_at_least_one(division: sympy.Basic) -> sympy.Basic:

@@ -17,7 +17,7 @@ from ...ir.analysis.alias import DROPOUTS, changes_only_metadata, viewed
 from ...ir.analysis.layout_dependence import strided
 from ...ir.analysis.values import call_key
 from ...ir.compat import private
-from ...ir.graph import SYMBOLIC, Operator, arguments, called, val, written_arguments
+from ...ir.graph import SYMBOLIC, Operator, arguments, called, same_shape, val, written_arguments
 from ...ir.meta import Origin
 from ...ir.symbolic.shape_env import expression_of, from_data
 from ...ir.traits import is_matrix, is_random
@@ -160,6 +160,8 @@ class Terms:
             return self.expression(value)
         if name in _COPIES or (node.target in DROPOUTS and not arguments(node)["train"]):
             return terms[node.args[0]]
+        if node.target is aten.copy.default and _alike(value, val(node.args[1])):  # from a write in place
+            return terms[node.args[1]]
         target, (args, kwargs) = node.target, fx.map_arg((node.args, node.kwargs), terms.__getitem__)
         if name in _RESHAPES and target is not aten.view.dtype:
             target, args, kwargs = (
@@ -205,6 +207,10 @@ def _plain(value: Raw) -> Raw:
     if isinstance(value, (list, tuple)):
         return (list if isinstance(value, list) else tuple)(map(_plain, value))
     return int(value) if isinstance(value, sympy.Integer) else value
+
+
+def _alike(a: torch.Tensor, b: Raw) -> bool:
+    return isinstance(b, torch.Tensor) and a.dtype == b.dtype and same_shape(a.shape, b.shape)
 
 
 def _shared(node: fx.Node) -> fx.Node | None:
