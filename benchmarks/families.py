@@ -80,7 +80,7 @@ def _image_model(family: str, verify: bool) -> bool:
 
 
 def _denoiser(family: str, verify: bool) -> bool:
-    return _matches(*denoisers.denoiser(family), [(1, 16), (2, 16), (3, 16), (4, 16)], verify)
+    return _matches(*denoisers.denoiser(family), [(1, 16), (2, 16), (3, 32), (4, 48)], verify)
 
 
 #: For each sweep, its families and how one is tried.

@@ -5,17 +5,17 @@ Their signatures do not say what shapes they take, so the usual ones are tried u
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import itertools
 import re
 
 import torch
 
+from .denoiser_settings import SETTINGS
 from .libraries import Unsuited, _or_unsuited
 
 _FIRST = ("sample", "hidden_states", "x")
-_TEXT = ("cross_attention_dim", "joint_attention_dim", "text_embed_dim", "text_dim", "caption_channels")
+_TEXT = ("caption_channels", "cross_attention_dim", "joint_attention_dim", "text_embed_dim", "text_dim")
 _TEXT += ("context_in_dim", "cap_feat_dim", "text_feat_dim", "cross_attention_input_dim")
 #: A base class, and a holder of weights whose `forward` does nothing.
 _NO_MODELS = ("ModelMixin", "MotionAdapter")
@@ -38,6 +38,8 @@ def _small(name: str, default):
         return min(default, 1)
     if type(default) is int and name in ("num_attention_heads", "num_heads"):
         return min(default, 2)
+    if isinstance(default, (tuple, list)) and name.endswith("layers_per_block"):
+        return (1,) * len(default)
     if type(default) is int and name in ("base_dim", "ffn_dim"):
         return 32
     is_widths = name.endswith("block_out_channels") and isinstance(default, (tuple, list))
@@ -55,6 +57,8 @@ def denoiser(family: str):
     config = {name: _small(name, default) for name, default in defaults.items()}
     if "Transformer" in family and "cross_attention_dim" in config and "caption_channels" in config:
         config["cross_attention_dim"] = config["num_attention_heads"] * config["attention_head_dim"]
+    changes, more = SETTINGS.get(family, ({}, None))
+    config |= changes
     with _or_unsuited():
         with torch.device("meta"):
             assert sum(p.numel() for p in kind(**config).parameters()) < 60e6, "too large"
@@ -63,15 +67,19 @@ def denoiser(family: str):
     for weight in model.parameters():
         if weight.ndim > 1 and not weight.any():  # which would hide all that comes before it
             torch.nn.init.normal_(weight, std=0.02)
+    errors = {}
     for layout, mask in itertools.product(("bchw", "bcfhw", "bfchw", "blc", "bcl"), (False, True)):
-        arguments = _arguments(model, layout, mask)
-        with contextlib.suppress(Exception), torch.no_grad():
-            model(**arguments(2, 16))
+        arguments = _arguments(model, layout, mask, more)
+        try:
+            with torch.no_grad():
+                model(**arguments(2, 16))
             return model, arguments
-    raise Unsuited("none of the usual arguments fit")
+        except Exception as error:
+            errors[str(error)] = None
+    raise Unsuited(f"none of the usual arguments fit: {'; '.join(errors)}")
 
 
-def _arguments(model, layout: str, masked: bool):
+def _arguments(model, layout: str, masked: bool, more):
     config, takes = model.config, inspect.signature(model.forward).parameters
     channels = config.get("in_channels") or config.get("num_channels_latents") or 3
 
@@ -94,6 +102,7 @@ def _arguments(model, layout: str, masked: bool):
             known["class_labels"] = torch.arange(batch)
         hint = torch.randn(batch, 3, 8 * side, 8 * side)
         known["controlnet_cond"] = hint if "conditioning_channels" in config else known["x"].flip(-1)
+        known |= more(batch, side) if more else {}
         return {name: known[name] for name in takes if name in known}
 
     return arguments

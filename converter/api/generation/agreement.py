@@ -38,17 +38,39 @@ def as_capture_error(model: Raw) -> Iterator[None]:
         ) from error
 
 
-def check_last_position(decoder: ModelPart, layout: CacheLayout) -> None:
-    """An engine would read past the end of a table of positions without a word."""
+def _last_call(decoder: ModelPart, layout: CacheLayout) -> Tensors:
+    """One token, into the last slot of the cache."""
     inputs = read_inputs(decoder.module, decoder.inputs)
     sizes = inputs.sizes("min") | {axis: layout.max_tokens for axis in inputs.axes if axis == "slots"}
+    return inputs.examples(sizes)
+
+
+def check_last_position(decoder: ModelPart, layout: CacheLayout) -> None:
+    """An engine would read past the end of a table of positions without a word."""
+    given = _last_call(decoder, layout)
     try:
-        decoder.module(**inputs.examples(sizes))
+        decoder.module(**given)
     except (IndexError, RuntimeError) as error:
         raise InputError(
             f"The model fails in PyTorch itself at the last of max_tokens={layout.max_tokens} positions "
             f"({error}). It may have fewer."
         ) from None
+
+
+def check_windows(decoder: ModelPart, layout: CacheLayout, windows: Mapping[int, int]) -> None:
+    """Our cache keeps every token, so the model's mask must hide those that its own cache would drop."""
+    if not (windows := {index: window for index, window in windows.items() if window < layout.max_tokens}):
+        return
+    given = _last_call(decoder, layout)
+    changed = {name: tensor.clone() for name, tensor in given.items()}
+    for index, window in windows.items():
+        changed[f"values_{index}"][:, :, : layout.max_tokens - window] += 1
+    before, after = (decoder.module(**call)["logits"].float() for call in (given, changed))
+    if not torch.allclose(before, after, rtol=0, atol=1e-5 * float(before.abs().max()), equal_nan=True):
+        raise CaptureError(
+            f"The model's own cache drops all but the last {(window := min(windows.values()))} tokens, which "
+            f"its mask does not do. Convert with max_tokens={window} or fewer."
+        )
 
 
 def check_against(

@@ -30,7 +30,7 @@ from ...ir.calling import structure
 from ...runtime.torch.generation.layout import CacheLayout
 from ...verification.comparison import Comparison
 from .. import pipeline
-from .agreement import as_capture_error, check_against, check_last_position, check_prompts
+from .agreement import as_capture_error, check_against, check_last_position, check_prompts, check_windows
 from .calibration import decoder_calls
 from .parts import ModelPart, on_real_values, parts_of
 from .probing import freeze_rotary, probe, source_example, source_input
@@ -175,13 +175,14 @@ def _divide(model: Raw, sizes: Generation, options: Options) -> tuple[CacheLayou
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(options.precision, model.dtype)
     source = source_input(model, sizes) if model.config.is_encoder_decoder else None
     with torch.no_grad(), on_cpu(), running(model) as (called, _), restoring(called):
-        layout, found = probe(called, sizes, source, dtype)
+        layout, found, windows = probe(called, sizes, source, dtype)
         layout = dataclasses.replace(
             layout, positions_end=positions_end, capped=options.gpu_budget is not None
         )
         parts = parts_of(called, layout, source, found)
         with as_capture_error(model):
             check_last_position(parts["decoder"], layout)
+            check_windows(parts["decoder"], layout, windows)
         if options.verify:
             check_against(called, layout, parts, source)
         check_prompts(called, layout, parts, sizes.examples)

@@ -84,8 +84,10 @@ def source_example(model: Raw, source: Input, batch: int) -> torch.Tensor:
 
 def probe(
     model: Raw, sizes: Generation, source: Input | None, dtype: torch.dtype
-) -> tuple[CacheLayout, Tensors]:
-    """From a call with the model's own cache: the layout, and the tensors of an encoder or of towers."""
+) -> tuple[CacheLayout, Tensors, dict[int, int]]:
+    """From a call with the model's own cache: the layout, the tensors of an encoder or of towers, and the
+    window of each layer that slides.
+    """
     hidden, masking = None, "takes"
     try:
         if source:
@@ -107,6 +109,11 @@ def probe(
             f"{has}. Convert its forward, with any cache as an argument."
         )
     own = caches.own_tensors(cache)
+    windows = {
+        index: layer.sliding_window
+        for index, layer in enumerate(caches.own(cache).layers)
+        if getattr(layer, "is_sliding", False) and f"values_{index}" in own
+    }
     widths = {
         name: [t.shape[1], t.shape[3]] for name, t in own.items() if name.startswith(("keys", "values"))
     }
@@ -144,7 +151,7 @@ def probe(
     for name, given in towers.items():
         first = next(run for runs in items_of(layout, list(given), given) for run in runs)
         found |= {f"{name}.{key}": tensor for key, tensor in first.items()}
-    return dataclasses.replace(layout, most_logits=1) if layout.recurs else layout, found
+    return dataclasses.replace(layout, most_logits=1) if layout.recurs else layout, found, windows
 
 
 def _whole_streams(model: Raw, length: int) -> dict[str, tuple[str, list[int]]]:

@@ -54,6 +54,8 @@ def ratio(number: sympy.Expr) -> Ratio:
 def rounded(number: sympy.Expr) -> sympy.Expr:
     """A rounded float such as `floor(1.7 * height)` in integers, as if Python's floats were exact."""
     kind, (top, bottom) = operation_of(number).name, ratio(number.args[0])
+    if bottom.is_negative:  # as in the length of `arange(n, -n, -1.0)`
+        top, bottom = -top, -bottom
     if kind == "round":  # a half goes to the even side
         odd = private.FloorDiv(top, bottom) - 2 * private.FloorDiv(top, 2 * bottom)
         return private.FloorDiv(2 * top + bottom - 1 + odd, 2 * bottom)
