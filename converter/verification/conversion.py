@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -169,7 +170,7 @@ def _distance(
     metric: Metric | None,
     held_out: Sequence[Sequence[torch.Tensor]] = (),
 ) -> _Distances:
-    """Over the data that calibration has not seen, or else on the example."""
+    """Over the data that calibration has not seen, or else on the largest real call, or on the example."""
 
     def measure(tensors: Tensors) -> float:
         with same_draws(loaded.program):
@@ -179,7 +180,8 @@ def _distance(
         return by_metric(metric, loaded.method.calling["result"], got, wanted)
 
     if not held_out:
-        tensors, found = first_accepted(measure, inputs, inputs.runnable("opt"))
+        real = max(map(inputs.sizes_in, inputs.recorded), key=lambda of: math.prod(of.values()), default=None)
+        tensors, found = first_accepted(measure, inputs, inputs.capped(real or inputs.sizes("opt")))
         return _Distances(found, found, tensors)
     specs = inputs.tensors.items()
     batches = [{name: t.to(spec.dtype) for (name, spec), t in zip(specs, sample)} for sample in held_out]

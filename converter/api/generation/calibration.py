@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
 
@@ -31,6 +32,14 @@ def decoder_calls(model: Raw, layout: CacheLayout, decoder: ModelPart, given: Ra
     texts = _written(model, length) if given is None else _read(given)
     pieces = itertools.islice((piece for text in texts for piece in text.split(length)), _MOST_TEXTS)
     return [_call(layout, decoder, piece[None]) for piece in pieces if len(piece)]
+
+
+def with_whole_text(layout: CacheLayout, decoder: ModelPart) -> ModelPart:
+    """With one more real call, which scores the example. One token says little of a quantized model."""
+    if layout.source or layout.recurs:
+        return decoder
+    whole = _call(layout, decoder, decoder.inputs["input_ids"].example[:1, -_LENGTH:])
+    return dataclasses.replace(decoder, calls=[*decoder.calls, whole])
 
 
 def _written(model: Raw, length: int) -> Iterable[torch.Tensor]:

@@ -31,7 +31,7 @@ from ...runtime.torch.generation.layout import CacheLayout
 from ...verification.comparison import Comparison
 from .. import pipeline
 from .agreement import as_capture_error, check_against, check_last_position, check_prompts, check_windows
-from .calibration import decoder_calls
+from .calibration import decoder_calls, with_whole_text
 from .parts import ModelPart, on_real_values, parts_of
 from .probing import freeze_rotary, probe, source_example, source_input
 from .real_calls import record_calls
@@ -120,7 +120,10 @@ def verify(program: Program, model: Raw, given: Raw, report: Report) -> Verifica
     saved = CacheLayout(**program.metadata.generation["layout"])
     sizes = dataclasses.replace(given or Generation(), max_batch=saved.max_batch, max_tokens=saved.max_tokens)
     precision = {"float16": "fp16", "bfloat16": "bf16"}.get(saved.dtype, "auto")
-    parts, checked = _divide(unwrapped(model), sizes, Options(precision=precision))[1], []
+    layout, parts = _divide(unwrapped(model), sizes, Options(precision=precision))
+    if report.quantized:
+        parts["decoder"] = with_whole_text(layout, parts["decoder"])
+    checked = []
     for name, method in program.methods.items():
         if name not in parts or parts[name].inputs.keys() != {port.name for port in method.arguments}:
             raise InputError(
@@ -195,7 +198,7 @@ def _divide(model: Raw, sizes: Generation, options: Options) -> tuple[CacheLayou
                 decoder_calls(called, layout, parts["decoder"], options.calibration) if calibrates else None
             )
     parts = parts_of(model, layout, source, found)
-    parts["decoder"] = dataclasses.replace(parts["decoder"], calibration=texts)
-    return layout, {
-        name: on_real_values(part, calls[name], calls["tokens"], layout) for name, part in parts.items()
-    }
+    parts = {name: on_real_values(part, calls[name], calls["tokens"], layout) for name, part in parts.items()}
+    if options.weight_only:
+        parts["decoder"] = dataclasses.replace(with_whole_text(layout, parts["decoder"]), calibration=texts)
+    return layout, parts

@@ -82,7 +82,8 @@ class Inputs:
         for name in other.numbers:  # which may have been given as a plain number
             if isinstance(example := tensors[name], torch.Tensor):
                 tensors[name] = Input(example=example, dtype=example.dtype)
-        return Inputs(other, tensors, self.axes)
+        same = all(self.tensors.get(name) is spec for name, spec in tensors.items())
+        return Inputs(other, tensors, self.axes, recorded=self.recorded if same else [])
 
     def bindings(self) -> tuple[Binding, ...]:
         return tuple(

@@ -130,8 +130,10 @@ def _compute(node: fx.Node, parts: Mapping[fx.Node, tuple[Raw, object]]) -> Raw:
     given = arguments(node)
     if name == "scalar_tensor":
         return _array(args[0]) if sympy.sympify(args[0]).is_integer and result.dtype != torch.bool else None
-    if name == "div" and given.get("rounding_mode") == "floor":
-        name = "floor_divide"
+    if name == "div" and (mode := given.get("rounding_mode")):
+        # Rounding towards zero is rounding down where nothing is negative.
+        numbers = (number for operand in args[:2] for number in _array(operand).flat)
+        name = "floor_divide" if mode == "floor" or all(n.is_nonnegative for n in numbers) else name
     if name in _PAIRS and "other" in given and given.get("alpha", 1) == 1:
         return _array(np.frompyfunc(_PAIRS[name], 2, 1)(*map(_array, args[:2])))
     if name in _REDUCTIONS and len(dims := private.tree_leaves(given.get("dim", []))) < 2 and args[0].size:

@@ -3,7 +3,8 @@
 A layer's inputs are correlated, so the error of rounding one weight can be made up for by moving those that
 have not been rounded yet. How far follows from the Hessian of the layer's error, which is `x.T @ x` over the
 calibration data. All samples go through the graph in step, so only one layer's Hessian is in memory at a
-time, and each layer is rounded for the inputs that the rounded layers before it give.
+time, and each layer is rounded for the inputs that the rounded layers before it give. Those have drifted from
+the original model's, so the weight is first moved to make up for that (Arai and Ichikawa, 2025).
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ from .channels import outputs_first
 
 #: This share of the Hessian's mean diagonal is added to it, so that rounding does not fit the samples alone.
 _DAMPING = 0.1
+#: The share of the drift that is made up for. All of it would fit the samples too closely.
+_DRIFT = 0.5
 #: No row counts for more than so many typical ones. A language model's first token is a thousand times as
 #: large.
 _LARGEST_ROW = 3
@@ -35,18 +38,20 @@ _LEAST, _MOST = -8, 7
 def round_weight(
     weight: torch.Tensor,
     hessian: torch.Tensor,
+    drift: torch.Tensor,
     block: int,
     representable: Callable[[torch.Tensor], torch.Tensor],
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The codes and the scales of a weight whose rows are its outputs."""
     importance = hessian.diagonal() + _DAMPING * hessian.diagonal().mean() + 1e-20
+    order = importance.argsort(descending=True, stable=True)  # The last have none to make up for them.
+    inverse = hessian[order][:, order].double()
+    inverse.diagonal().copy_(importance[order])
+    inverse = torch.linalg.cholesky(inverse)
+    inverse = torch.cholesky_inverse(inverse)
+    weight = weight.index_add(1, order, (weight @ drift)[:, order] @ inverse.float(), alpha=_DRIFT)
     scales = _scales(weight.unflatten(1, (-1, block)), importance.view(-1, block), representable)
-    order = importance.argsort(
-        descending=True, stable=True
-    )  # The last columns have none to make up for them.
-    damped = hessian[order][:, order].double()
-    damped.diagonal().copy_(importance[order])
-    passing = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(damped)), upper=True).float()
+    passing = torch.linalg.cholesky(inverse, upper=True).float()
     passing /= passing.diagonal()[:, None].clone()
     rest, steps, places = weight.T[order], scales.T.contiguous(), order.tolist()
     codes = torch.empty(rest.shape, dtype=torch.int8)
@@ -80,18 +85,25 @@ def in_step(
     module: fx.GraphModule,
     samples: Sequence[Sequence[torch.Tensor]],
     layers: Collection[fx.Node],
-    quantize: Callable[[fx.Node, torch.Tensor], torch.Tensor],
+    quantize: Callable[[fx.Node, torch.Tensor, torch.Tensor], torch.Tensor],
 ) -> None:
-    """Call `quantize` with each layer and its Hessian, in the graph's order. It gives the rounded weight."""
-    runs = [Run(module, sample, keeps_outputs=False) for sample in samples]
+    """Call `quantize` with each layer, its Hessian and its drift, in order. It gives the rounded weight.
+
+    The drift is `(original_x - x).T @ x`.
+    """
+    runs, originals = ([Run(module, sample, keeps_outputs=False) for sample in samples] for _ in range(2))
     with OwnDraws():
-        for node, *_ in progress.bar("Rounding weights", zip(*runs), total=None):
+        for node, *_ in progress.bar("Rounding weights", zip(*runs, *originals), total=None):
             if node in layers:
                 x, weight = factors(node)
                 width = attribute(weight).shape[outputs_first(node)]
-                rows = torch.cat([run.read(x).reshape(-1, width) for run in runs]).nan_to_num(0, 0, 0)
+                rows, original = (
+                    torch.cat([run.read(x).reshape(-1, width) for run in each]).nan_to_num(0, 0, 0)
+                    for each in (runs, originals)
+                )
                 sizes = rows.norm(dim=1, keepdim=True)
-                rows *= (_LARGEST_ROW * sizes.median() / sizes).nan_to_num(1).clamp(1e-3, 1)
-                rounded = quantize(node, rows.T @ rows)
+                shares = (_LARGEST_ROW * sizes.median() / sizes).nan_to_num(1).clamp(1e-3, 1)
+                rows *= shares
+                rounded = quantize(node, rows.T @ rows, original.mul_(shares).sub_(rows).T @ rows)
                 for run in runs:
                     run.values[node] = in_fp32(node, lambda n: rounded if n is weight else run.read(n))  # noqa: B023

@@ -155,14 +155,14 @@ def calibrated_int4(
         if len(layers) > _DEEP and (layer is layers[-1] or 2 * sizes[layer] < typical)
     }
 
-    def quantize(layer: fx.Node, hessian: torch.Tensor) -> torch.Tensor:
+    def quantize(layer: fx.Node, hessian: torch.Tensor, drift: torch.Tensor) -> torch.Tensor:
         weight, dtype, axis = factors(layer)[1], compute_dtype(layer), int(outputs_first(layer))
         if weight not in found and (layer in finer or len(hessian) % BLOCKS["int4"]):
             found[weight] = _codes(_finite(layer).float(), 1 - axis, "int8", dtype)
         elif weight not in found:
             rows = _finite(layer).float().movedim(axis, 1)
             rounded = gptq.round_weight(
-                rows, hessian, BLOCKS["int4"], lambda step: _representable(step, dtype)
+                rows, hessian, drift, BLOCKS["int4"], lambda step: _representable(step, dtype)
             )
             codes, scales = (tensor.movedim(1, axis).contiguous() for tensor in rounded)
             found[weight] = spilled(codes), scales, axis, "int4"
