@@ -6,6 +6,7 @@ import enum
 import functools
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -58,7 +59,7 @@ class FrameState:
         for entry in heap.entries():
             if not isinstance(entry.holder, containers.Memo):
                 self._entries.append((entry, len(self.leaves)))
-                self.form.append(entry.key if isinstance(entry.key, (str, int)) else type(entry.key))
+                self.form.append(entry.key if _is_named(entry) else type(entry.key))
                 self._describe(entry.before)
 
     def _describe(self, value: object) -> None:
@@ -74,6 +75,12 @@ class FrameState:
             self.form.append((kind, repr(value) if kind is slice else value))
         else:
             self.form.append((self._objects.setdefault(id(value), len(self._objects)), _identity(value)))
+
+
+def _is_named(entry: Entry) -> bool:
+    """Whether its key tells something. PyTorch keeps a hook under a number that is new on each run."""
+    is_hook = type(entry.holder) is OrderedDict and type(entry.key) is int and callable(entry.before)
+    return isinstance(entry.key, (str, int)) and not is_hook
 
 
 def _is_leaf(value: object) -> bool:

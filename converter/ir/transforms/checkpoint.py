@@ -81,6 +81,9 @@ class Tape:
         self.forget_symbols(nodes)
         for node in reversed(nodes):
             if node in gone:
+                # PyTorch may since have compared the sizes of its tensor, and left nodes that nothing reads.
+                for user in [user for user in node.users if is_size(user) and not user.users]:
+                    self.graph.erase_node(user)
                 self.graph.erase_node(node)
 
     def forget_symbols(self, nodes: Sequence[fx.Node]) -> None:
