@@ -51,9 +51,16 @@ def _generates(family: str, verify: bool) -> bool:
 
 
 def _matches(
-    model: torch.nn.Module, arguments: Callable[..., dict], sizes: list[tuple], verify: bool
+    model: torch.nn.Module,
+    arguments: Callable[..., dict],
+    sizes: list[tuple],
+    verify: bool,
+    in_steps: bool = False,
 ) -> bool:
-    """`sizes` are the least, the example's, the one to compare at, and the greatest."""
+    """`sizes` are the least, the example's, the one to compare at, and the greatest.
+
+    With `in_steps`, a side is declared to be a multiple of half its least, as a latent's is of 8.
+    """
     least, example, other, most = (arguments(*size) for size in sizes)
     try:
         with torch.no_grad():
@@ -63,10 +70,15 @@ def _matches(
     with torch.no_grad(), Rounding(FORMATS["fp32"], seed=1):
         if not _agree(model(**other), want):
             raise Unsuited("it is random, or with these weights the last bits of fp32 decide its result")
-    shapes = {
-        name: Input(min=least[name].shape, max=most[name].shape, example=x) if torch.is_tensor(x) else x
-        for name, x in example.items()
-    }
+
+    def declared(x: object, low: object, high: object) -> object:
+        if not torch.is_tensor(x):
+            holds_tensors = any(map(torch.is_tensor, tree_leaves(x)))
+            return list(map(declared, x, low, high)) if holds_tensors else Input(value=x)
+        steps = {axis: n // 2 for axis, n in enumerate(low.shape) if axis and n != high.shape[axis]}
+        return Input(min=low.shape, max=high.shape, example=x, multiple_of=steps if in_steps else None)
+
+    shapes = {name: declared(x, least[name], most[name]) for name, x in example.items()}
     return _agree(to_trt(model, shapes, verify=verify).simulate(**other), want)
 
 
@@ -80,7 +92,7 @@ def _image_model(family: str, verify: bool) -> bool:
 
 
 def _denoiser(family: str, verify: bool) -> bool:
-    return _matches(*denoisers.denoiser(family), [(1, 16), (2, 16), (3, 32), (4, 48)], verify)
+    return _matches(*denoisers.denoiser(family), [(1, 16), (2, 16), (3, 32), (4, 48)], verify, True)
 
 
 #: For each sweep, its families and how one is tried.

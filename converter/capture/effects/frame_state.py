@@ -6,7 +6,6 @@ import enum
 import functools
 import sys
 import types
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -79,7 +78,7 @@ class FrameState:
 
 def _is_named(entry: Entry) -> bool:
     """Whether its key tells something. PyTorch keeps a hook under a number that is new on each run."""
-    is_hook = type(entry.holder) is OrderedDict and type(entry.key) is int and callable(entry.before)
+    is_hook = type(entry.key) is int and entry.holder.name_of(entry.key).endswith(f"_hooks[{entry.key}]")
     return isinstance(entry.key, (str, int)) and not is_hook
 
 

@@ -18,6 +18,7 @@ import torch
 from ...core.aliases import Raw
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC
+from ...ir.symbolic.shape_env import ShapeOracle
 
 #: Whether `numpy_globals` are set. Only one trace runs at a time.
 _IS_ON = False
@@ -125,6 +126,15 @@ def _is_traced(value: Raw) -> bool:
     return type(value) in (TracedArray, private.FakeTensor, *SYMBOLIC)
 
 
+def _if_fixed(value: Raw) -> Raw:
+    """A number that is the same at all sizes, as a ratio of two may be, gives a plain NumPy number."""
+    if type(value) not in (torch.SymInt, torch.SymFloat):
+        return value
+    table = ShapeOracle.of(value.node.shape_env).region_where(()).table(value.node.expr)
+    found = np.unique(table.columns[0]).tolist()
+    return found[0] if table.complete and len(found) == 1 else value
+
+
 class _Function:
     """One of NumPy's, which is PyTorch's for a call with a traced argument."""
 
@@ -135,6 +145,7 @@ class _Function:
         return getattr(self.numpy_function, name)
 
     def __call__(self, /, *args: Raw, **kwargs: Raw) -> Raw:
+        args = tuple(map(_if_fixed, args))
         if hasattr(self.numpy_function, "stays_in_python") or not _is_traced((*args, *kwargs.values())):
             return self.numpy_function(*args, **kwargs)
         if self.numpy_function is np.arange and all(type(arg) in (int, torch.SymInt) for arg in args):
