@@ -28,6 +28,7 @@ from converter import ConversionError, Generation, Input
 from converter.api.functions import to_trt
 from converter.verification.rounding import FORMATS, Rounding
 from tests.cases import denoisers
+from tests.cases.denoiser_settings import SQUARE
 from tests.cases.libraries import Unsuited, backbone, decoder, image_model
 
 #: CPU seconds, after which a family is given up.
@@ -55,11 +56,11 @@ def _matches(
     arguments: Callable[..., dict],
     sizes: list[tuple],
     verify: bool,
-    in_steps: bool = False,
+    sides: str = "",
 ) -> bool:
     """`sizes` are the least, the example's, the one to compare at, and the greatest.
 
-    With `in_steps`, a side is declared to be a multiple of half its least, as a latent's is of 8.
+    `sides` is "free" or "equal" for a latent, each of whose sides is a multiple of half its least.
     """
     least, example, other, most = (arguments(*size) for size in sizes)
     try:
@@ -76,7 +77,8 @@ def _matches(
             holds_tensors = any(map(torch.is_tensor, tree_leaves(x)))
             return list(map(declared, x, low, high)) if holds_tensors else Input(value=x)
         steps = {axis: n // 2 for axis, n in enumerate(low.shape) if axis and n != high.shape[axis]}
-        return Input(min=low.shape, max=high.shape, example=x, multiple_of=steps if in_steps else None)
+        latent = {"multiple_of": steps, "axes": dict.fromkeys(steps, "side") if sides == "equal" else None}
+        return Input(min=low.shape, max=high.shape, example=x, **latent if sides else {})
 
     shapes = {name: declared(x, least[name], most[name]) for name, x in example.items()}
     return _agree(to_trt(model, shapes, verify=verify).simulate(**other), want)
@@ -92,7 +94,8 @@ def _image_model(family: str, verify: bool) -> bool:
 
 
 def _denoiser(family: str, verify: bool) -> bool:
-    return _matches(*denoisers.denoiser(family), [(1, 16), (2, 16), (3, 32), (4, 48)], verify, True)
+    sides = "equal" if family in SQUARE else "free"
+    return _matches(*denoisers.denoiser(family), [(1, 16), (2, 16), (3, 32), (4, 48)], verify, sides)
 
 
 #: For each sweep, its families and how one is tried.

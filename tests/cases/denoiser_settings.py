@@ -37,6 +37,9 @@ _SANA = _CAPTIONED | {"num_cross_attention_heads": 2, "cross_attention_head_dim"
 _PATCHED = {"in_channels": 4, "out_channels": 4, "patch_size": 2}
 _LEVELS = {"attention_head_dim": 8, "cross_attention_dim": 32}
 
+#: PyTorch itself fails on these unless the height is the width.
+SQUARE = ("DiTTransformer2DModel",)
+
 SETTINGS = {
     "AllegroTransformer3DModel": (
         _CAPTIONED | {"attention_head_dim": 48, "cross_attention_dim": 96},

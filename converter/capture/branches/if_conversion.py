@@ -206,7 +206,7 @@ class IfConversion:
                 return self._redo(b, leaves, True, a)
         if self._partners.get(a) == (a, b):
             del self._partners[a], self._partners[b]
-        return self._select((yield self._plain(a)), (yield self._plain(b)))
+        return self._select((yield self._plain(a)), (yield self._plain(b)), (a, b))
 
     def _aligned(self, a: Term, b: Term) -> bool:
         """Whether two terms are the same call but for arguments that a select could choose between."""
@@ -383,7 +383,8 @@ class IfConversion:
         exact = condition if self.on_values else in_integers(condition, self.tracing.region())
         return self._call(aten.scalar_tensor.default, self.tape.number(exact), dtype=torch.bool)
 
-    def _select(self, a: Raw, b: Raw) -> torch.Tensor:
+    def _select(self, a: Raw, b: Raw, terms: Sequence[Term] = ()) -> torch.Tensor:
+        """`terms` are what `a` and `b` were made from. Their sizes are plainer, having no stand-ins."""
         if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
             raise Unsupported("its sides give different numbers of tensors")
         if a.dtype != b.dtype or a.ndim != b.ndim:
@@ -395,6 +396,9 @@ class IfConversion:
             uneven = [axis for axis, pair in enumerate(sizes) if not self.tracing.region().equal(*pair)]
             if uneven:
                 return self._select_rows(a, b, uneven)
+        elif terms:
+            own = zip(*(map(expression_of, term.values[arm].shape) for term, arm in zip(terms, self.arms)))
+            sizes = [made if from_data(sum(pair)) else pair for made, pair in zip(sizes, own)]
         shape = [choice(self.tracing.region(), self.condition, *pair) for pair in sizes]
         flag = self._flag(self.condition)
         return self._call(aten.where.self, flag, self._fitted(a, shape), self._fitted(b, shape))

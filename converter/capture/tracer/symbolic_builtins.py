@@ -8,17 +8,23 @@ has fixed a size. Each replacement is a global of that file, for as long as the 
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch import nn
 
+from ...core.errors import Unsupported
 from ...ir.compat import private
 from ...ir.graph import SYMBOLIC
+from ...ir.symbolic.arithmetic import literal, operation_of
+from ...ir.symbolic.integer_forms import ratio
+from ...ir.symbolic.shape_env import ShapeOracle, expression_of, from_data
 from ..loops.sequences import Appended, Collected
 
 _NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -91,7 +97,22 @@ def _sqrt(value: Any) -> Any:
     return torch.sym_sqrt(value) if isinstance(value, SYMBOLIC) else math.sqrt(value)
 
 
-_INT, _FLOAT = _number(int, torch.sym_int), _number(float, torch.sym_float)
+def _int(value: Any) -> Any:
+    """`int(tokens ** 0.5)` is the side of a square grid. An engine can compute it only as that side."""
+    number = expression_of(value)
+    name = operation_of(number).name
+    if from_data(number) or not (name == "sqrt" or (name == "pow" and literal(number.args[1]) == 0.5)):
+        return torch.sym_int(value)
+    paths: Any = ShapeOracle.of(value.node.shape_env)
+    with contextlib.suppress(Unsupported):
+        square, divisor = ratio(number.args[0])
+        side = sympy.powdenest(sympy.sqrt(sympy.factor(square / divisor)), force=True)
+        if side.is_integer and paths.region().equal(side, expression_of(torch.sym_int(value))):
+            return paths.tape.number(side)
+    return int(torch.sym_int(value))
+
+
+_INT, _FLOAT = _number(int, _int), _number(float, torch.sym_float)
 _EVERYWHERE = {"type": _type({}), "isinstance": _isinstance, "len": _len}
 _FOR_SIZES = {"int": _INT, "float": _FLOAT, "type": _type({int: _INT, float: _FLOAT})}
 _MATH = types.SimpleNamespace(**{**vars(math), "sqrt": _sqrt})
