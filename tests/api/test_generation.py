@@ -346,6 +346,31 @@ def test_recurrent_and_mixed_caches(family, tmp_path):
     same(m, model, num_beams=2)
 
 
+def test_a_window_that_only_the_models_own_cache_keeps_is_refused():
+    with pytest.raises(ConversionError, match=r"drops all but the last 8 tokens.* max_tokens=8 or fewer"):
+        to_trt(libraries.decoder("moshi")[0], Generation(2, 9), verify=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "depth"), [("gemma4_unified", {}), ("dbrx", {"n_layers": 1})])
+def test_a_decoder_that_branches_still_writes_its_cache_in_place(family, depth):
+    model = libraries.small_transformer(transformers.AutoModelForCausalLM, family, **depth)
+    m = to_trt(model, Generation(2, 16), verify=False)
+    same(m.simulated(), model)
+    assert len(m.engines[0].in_place) == 2 * model.config.get_text_config().num_hidden_layers
+
+
+def test_the_command_continues_a_prompt(tmp_path, capsys, no_gpu):
+    (model, m), words = converted("GPT2"), ["[PAD]", "[CLS]", "[SEP]", "[UNK]", *map("w{}".format, range(44))]
+    tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(words)})
+    tokenizer.save_pretrained(tmp_path / "words")
+    m.save(tmp_path / "lm", simulation=True)
+    flags = ["--prompt", "w3 w7", "--tokenizer", str(tmp_path / "words"), "--max-new-tokens", "5"]
+    assert main(["run", str(tmp_path / "lm"), *flags]) == 0
+    want = model.generate(tokenizer("w3 w7", return_tensors="pt").input_ids, max_new_tokens=5)
+    assert capsys.readouterr().out.strip() == tokenizer.decode(want[0], skip_special_tokens=True)
+
+
 def _llava():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

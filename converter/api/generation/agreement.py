@@ -64,7 +64,7 @@ def check_windows(decoder: ModelPart, layout: CacheLayout, windows: Mapping[int,
     given = _last_call(decoder, layout)
     changed = {name: tensor.clone() for name, tensor in given.items()}
     for index, window in windows.items():
-        changed[f"values_{index}"][:, :, : layout.max_tokens - window] += 1
+        changed[f"values_{index}"][:, :, : layout.max_tokens - window] += 100
     before, after = (decoder.module(**call)["logits"].float() for call in (given, changed))
     if not torch.allclose(before, after, rtol=0, atol=1e-5 * float(before.abs().max()), equal_nan=True):
         raise CaptureError(

@@ -1,7 +1,9 @@
 import itertools
 import logging
+import math
 
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 import transformers
@@ -11,6 +13,7 @@ from torchvision.transforms import v2
 
 from converter import ConversionError, ConversionWarning, Input, load, to_trt, trace
 from converter.capture.branches.explorer import MAX_PATHS
+from converter.ir.symbolic.range_solver import Region
 from tests.cases.case import Fn
 from tests.support import assert_matches
 
@@ -370,3 +373,10 @@ def test_the_arm_that_is_not_taken_may_divide_by_zero():
 @pytest.mark.parametrize("rows", [iter, torch.unbind, lambda x: x.T.unbind(1)])
 def test_the_rows_of_a_dynamic_batch_have_no_batch_axis(rows):
     covers_rows(lambda x: torch.stack([row.softmax(0) for row in rows(x)]))
+
+
+def test_a_condition_is_proven_by_its_own_range_whatever_else_is_tied_to_it():
+    n, count = sympy.symbols("n count", integer=True)
+    region = Region({n: (4, 24), count: (0, math.inf)}.get).given(count < 2**30 * n)
+    assert region.decide(sympy.Eq((n + -n % 512) % 512, 0, evaluate=False)) is True
+    assert region.decide(n > 9) is None

@@ -132,6 +132,18 @@ def test_round_takes_half_a_size_to_the_even_side(scale):
         assert_matches(m, model, torch.randn(rows, 2))
 
 
+@pytest.mark.parametrize("root", [lambda n: n**0.5, lambda n: math.sqrt(n)], ids=["power", "sqrt"])
+def test_tokens_become_a_square_grid_again(root):
+    def unpatched(x):
+        tokens = F.avg_pool2d(x, 2).flatten(2)
+        side = int(root(tokens.shape[2]))
+        return tokens.reshape(1, 3, side, side).mT
+
+    m = to_trt(Fn(unpatched).eval(), Input(min=(1, 3, 4, 4), max=(1, 3, 90, 90), axes={2: "side", 3: "side"}))
+    for side in 4, 15, 90:
+        assert_matches(m, Fn(unpatched), torch.randn(1, 3, side, side))
+
+
 def negated_in_steps(x):
     y = x * 1
     y[1:-1:3] *= -2
@@ -147,8 +159,19 @@ def negated_in_steps(x):
         lambda x: x.reshape(torch.tensor(x.shape).prod()),
         lambda x: x[: torch.as_tensor([x.shape[0], 5]).min()],
         lambda x: torch.ones(x.new_tensor(x.shape, dtype=torch.int64).cumsum(0).tolist()),
+        lambda x: torch.arange(x.shape[0], -x.shape[0], -1.0)[:, None] * x[0],
+        lambda x: x.repeat(2, 1).view(torch.div(2 * x.shape[0], 2, rounding_mode="trunc"), 6),
     ],
-    ids=["a slice that may be empty", "unsqueeze_", "shape as tensor", "product", "least", "tolist"],
+    ids=[
+        "a slice that may be empty",
+        "unsqueeze_",
+        "shape as tensor",
+        "product",
+        "least",
+        "tolist",
+        "down",
+        "trunc",
+    ],
 )
 def test_size_arithmetic(fn):
     m = to_trt(Fn(fn).eval(), ROWS)

@@ -48,3 +48,9 @@ def test_a_function_that_pytorch_lacks_is_named():
     with pytest.raises(CaptureError, match="has no unwrap"):
         to_trt(model, (5,))
     assert torch.from_numpy.__name__ == "from_numpy"
+
+
+def test_a_ratio_of_sizes_that_never_changes_is_a_plain_number():
+    model = Fn(lambda x: torch.add(x, x[:, :1], alpha=np.sqrt(x[:, :1].numel() / x.numel()))).eval()
+    m, x = to_trt(model, Input(min=(1, 4), max=(40, 4))), torch.randn(7, 4)
+    torch.testing.assert_close(m.simulate(x), x + x[:, :1] / 2)

@@ -87,6 +87,16 @@ def test_a_long_chain_of_tiny_products_builds():
     converts(orthogonalized, randn(8, 3, 3) / 4)
 
 
+@pytest.mark.parametrize("side", [2, 4, 6])
+def test_a_long_chain_of_tiny_sums_builds(side):
+    def sinkhorn(x):
+        for axis in (-1, -2) * 10:
+            x = x / x.sum(axis, keepdim=True)
+        return x
+
+    converts(sinkhorn, randn(8, side, side).exp())
+
+
 @pytest.mark.parametrize(
     "read_out",
     [lambda steps: torch.stack(steps).mean(0), lambda steps: steps[-1].softmax(-1)],
