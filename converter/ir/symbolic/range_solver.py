@@ -57,11 +57,11 @@ class Region:
         """The condition's value, if that is proven to be the same all over the region."""
         if condition in (sympy.true, sympy.false):
             return bool(condition)
-        if (known := _decide(condition, *self._about([condition]))) is not None:
-            return known
-        # Conditions that tie it to many other symbols can hide what its own ranges prove.
-        own = tuple(c for c in self.conditions if symbols_in(c) <= symbols_in(condition))
-        return _decide(condition, *Region(self.bounds, own)._about([condition]))
+        # Conditions that tie it to other symbols are slow to try, and can hide what its own ranges prove.
+        symbols = symbols_in(condition)
+        own = Region(self.bounds, tuple(c for c in self.conditions if symbols_in(c) <= symbols))
+        known = _decide(condition, *own._about([condition]))
+        return _decide(condition, *self._about([condition])) if known is None else known
 
     def refutes(self, condition: sympy.Basic) -> bool:
         """Whether a point is known at which the condition does not hold."""
