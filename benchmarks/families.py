@@ -72,12 +72,18 @@ def _matches(
         if not _agree(model(**other), want):
             raise Unsuited("it is random, or with these weights the last bits of fp32 decide its result")
 
+    batches = sizes[0][0], sizes[-1][0]
+
     def declared(x: object, low: object, high: object) -> object:
         if not torch.is_tensor(x):
             holds_tensors = any(map(torch.is_tensor, tree_leaves(x)))
             return list(map(declared, x, low, high)) if holds_tensors else Input(value=x)
         steps = {axis: n // 2 for axis, n in enumerate(low.shape) if axis and n != high.shape[axis]}
-        latent = {"multiple_of": steps, "axes": dict.fromkeys(steps, "side") if sides == "equal" else None}
+        axes = dict.fromkeys(steps if sides == "equal" else (), "side")
+        latent = {
+            "multiple_of": steps,
+            "axes": axes | ({0: "batch"} if (len(low), len(high)) == batches else {}),
+        }
         return Input(min=low.shape, max=high.shape, example=x, **latent if sides else {})
 
     shapes = {name: declared(x, least[name], most[name]) for name, x in example.items()}

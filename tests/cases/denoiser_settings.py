@@ -136,7 +136,10 @@ SETTINGS = {
     "SanaVideoTransformer3DModel": (_SANA, None),
     "StableAudioDiTModel": (
         {"num_key_value_attention_heads": 1},
-        lambda batch, side: {"global_hidden_states": torch.randn(batch, 1, 1536)},
+        lambda batch, side: {
+            "hidden_states": torch.randn(batch, 64, side),
+            "global_hidden_states": torch.randn(batch, 1, 1536),
+        },
     ),
     "StableCascadeUNet": (
         {"num_attention_heads": (2, 2), "conditioning_dim": 32},

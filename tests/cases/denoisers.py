@@ -87,7 +87,7 @@ def _arguments(model, layout: str, masked: bool, more):
         sizes = {"b": batch, "c": channels, "f": 1, "h": side, "w": side, "l": 4 * side}
         text = next((config[name] for name in _TEXT if isinstance(config.get(name), int)), 0)
         known = dict.fromkeys(_FIRST, torch.randn([sizes[axis] for axis in layout]))
-        known |= dict.fromkeys(("timestep", "timesteps"), torch.full((batch,), 500.0))
+        known |= dict.fromkeys(("timestep", "timesteps"), torch.full((batch,), 0.5))  # as Flux takes 0 to 1
         known |= {"img_ids": torch.rand(4 * side, 3).mul(8).floor(), "txt_ids": torch.zeros(5, 3)}
         if text:
             known["encoder_hidden_states"] = torch.randn(batch, 5, text)
