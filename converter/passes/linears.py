@@ -13,6 +13,7 @@ from torch import fx
 from ..capture import Capture
 from ..core import spill
 from ..core.options import Options
+from ..core.spec import MAX_RANK
 from ..ir import meta
 from ..ir.graph import (
     arguments,
@@ -66,11 +67,11 @@ def join_gates(captured: Capture, options: Options) -> Capture:
 
 
 def _linear_before(node: fx.Node) -> fx.Node | None:
-    """The layer that gives `node`, perhaps through an activation, if no other has its weights."""
+    """The layer that gives `node`, perhaps through an activation, if its weights are floats of its own."""
     while is_pointwise(node) and len(node.all_input_nodes) == 1:
         node = node.all_input_nodes[0]
     joinable = node.target is aten.linear.default and kind_of_weights(node) == ()
-    return node if joinable and len(node.args[1].users) == 1 else None
+    return node if joinable and len(node.args[1].users) == 1 and val(node).ndim < MAX_RANK else None
 
 
 def kind_of_weights(linear: fx.Node) -> tuple[object, ...] | None:

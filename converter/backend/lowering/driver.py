@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import Argument
 
 from ...core.errors import ConversionError, RuleError, Unsupported
+from ...core.spec import MAX_RANK
 from ...core.text import dtype_name
 from ...ir import meta
 from ...ir.compat import private
@@ -213,7 +214,7 @@ def _placeholder(net: NetworkBuilder, name: str, value: Argument) -> Value:
     """A network input for `value`. After a failure, it lets lowering go on to find the others."""
     if isinstance(value, (list, tuple)):
         return [_placeholder(net, f"{name} {i}", item) for i, item in enumerate(value)]
-    if isinstance(value, torch.Tensor) and not any(map(net.sizes.from_data, value.shape)):
+    if torch.is_tensor(value) and value.ndim <= MAX_RANK and not any(map(net.sizes.from_data, value.shape)):
         with contextlib.suppress(Unsupported):
             return net.input(name, value.dtype, value.shape)
     return _Absent() if isinstance(value, (torch.Tensor, *SYMBOLIC)) else value

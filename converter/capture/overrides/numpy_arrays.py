@@ -51,11 +51,26 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         if method != "__call__":
             raise NotImplementedError(f"PyTorch's NumPy has no {ufunc.__name__}.{method}")
         (out,) = kwargs.pop("out", (None,))
+        if out is None and (tensors := [arg for arg in args if isinstance(arg, torch.Tensor)]):
+            return self._with_tensor(_counterpart(ufunc), args, tensors[0])
         result = _call(_counterpart(ufunc), *args, **kwargs)
         if type(out) is not TracedArray:
             return result if out is None else self.__array__()
         out.tensor.copy_(result.tensor)
         return out
+
+    def _with_tensor(self, function: Raw, args: Sequence[Raw], other: torch.Tensor) -> torch.Tensor:
+        """As in `x / np.sqrt(n)`, the result is a tensor. NumPy's number counts as one of Python's."""
+        if self.tensor.ndim:
+            return _call(function, *args).tensor
+        dtype = torch.result_type(other, 1.0 if self.tensor.is_floating_point() else 1)
+        wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        result = _call(function, *(self.tensor.to(wide) if a is self else a.to(wide) for a in args)).tensor
+        return (
+            result.to(dtype if dtype.is_floating_point else torch.float32)
+            if result.is_floating_point()
+            else result
+        )
 
     def __array_function__(
         self, func: Raw, kinds: Raw, args: Sequence[Raw], kwargs: Mapping[str, Raw]

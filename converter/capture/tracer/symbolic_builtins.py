@@ -109,7 +109,7 @@ def _int(value: Any) -> Any:
         side = sympy.powdenest(sympy.sqrt(sympy.factor(square / divisor)), force=True)
         if side.is_integer and paths.region().equal(side, expression_of(torch.sym_int(value))):
             return paths.tape.number(side)
-    return int(torch.sym_int(value))
+    return torch.sym_int(value)
 
 
 _INT, _FLOAT = _number(int, _int), _number(float, torch.sym_float)

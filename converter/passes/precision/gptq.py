@@ -4,7 +4,7 @@ A layer's inputs are correlated, so the error of rounding one weight can be made
 have not been rounded yet. How far follows from the Hessian of the layer's error, which is `x.T @ x` over the
 calibration data. All samples go through the graph in step, so only one layer's Hessian is in memory at a
 time, and each layer is rounded for the inputs that the rounded layers before it give. Those have drifted from
-the original model's, so the weight is first moved to make up for that (Arai and Ichikawa, 2025).
+the original model's, so the weight is first moved to make up for that.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from torch import fx
 from ...core import progress
 from ...ir.graph import attribute
 from ...ir.ops.own_draws import OwnDraws
-from ...ir.traits import factors
+from ...ir.traits import factors, is_random
 from ..evaluate import Run, in_fp32
 from .channels import outputs_first
 
@@ -45,10 +45,7 @@ def round_weight(
     """The codes and the scales of a weight whose rows are its outputs."""
     importance = hessian.diagonal() + _DAMPING * hessian.diagonal().mean() + 1e-20
     order = importance.argsort(descending=True, stable=True)  # The last have none to make up for them.
-    inverse = hessian[order][:, order].double()
-    inverse.diagonal().copy_(importance[order])
-    inverse = torch.linalg.cholesky(inverse)
-    inverse = torch.cholesky_inverse(inverse)
+    inverse = _inverse(hessian[order][:, order].double(), importance[order])
     weight = weight.index_add(1, order, (weight @ drift)[:, order] @ inverse.float(), alpha=_DRIFT)
     scales = _scales(weight.unflatten(1, (-1, block)), importance.view(-1, block), representable)
     passing = torch.linalg.cholesky(inverse, upper=True).float()
@@ -64,6 +61,11 @@ def round_weight(
             part[index + 1 :].addr_(passing[start + index, start + index + 1 : end], column, alpha=-1)
         rest[end:].addmm_(passing[start:end, end:].T, part, alpha=-1)
     return codes.T.contiguous(), scales
+
+
+def _inverse(matrix: torch.Tensor, diagonal: torch.Tensor) -> torch.Tensor:
+    matrix.diagonal().copy_(diagonal)
+    return torch.cholesky_inverse(torch.linalg.cholesky(matrix))
 
 
 def _scales(
@@ -94,16 +96,19 @@ def in_step(
     runs, originals = ([Run(module, sample, keeps_outputs=False) for sample in samples] for _ in range(2))
     with OwnDraws():
         for node, *_ in progress.bar("Rounding weights", zip(*runs, *originals), total=None):
-            if node in layers:
+            if is_random(node):  # or the difference of two draws would count as drift
+                for run, original in zip(runs, originals):
+                    original.values[node] = run.values[node]
+            elif node in layers:
                 x, weight = factors(node)
                 width = attribute(weight).shape[outputs_first(node)]
-                rows, original = (
+                rows, exact = (
                     torch.cat([run.read(x).reshape(-1, width) for run in each]).nan_to_num(0, 0, 0)
                     for each in (runs, originals)
                 )
                 sizes = rows.norm(dim=1, keepdim=True)
                 shares = (_LARGEST_ROW * sizes.median() / sizes).nan_to_num(1).clamp(1e-3, 1)
                 rows *= shares
-                rounded = quantize(node, rows.T @ rows, original.mul_(shares).sub_(rows).T @ rows)
+                rounded = quantize(node, rows.T @ rows, exact.mul_(shares).sub_(rows).T @ rows)
                 for run in runs:
                     run.values[node] = in_fp32(node, lambda n: rounded if n is weight else run.read(n))  # noqa: B023

@@ -144,6 +144,11 @@ def test_tokens_become_a_square_grid_again(root):
         assert_matches(m, Fn(unpatched), torch.randn(1, 3, side, side))
 
 
+def test_the_root_of_a_size_that_is_no_square_does_not_fix_it():
+    model = Fn(lambda x: x * 2 if int(x.shape[0] ** 0.5) > 0 else x).eval()
+    assert_matches(to_trt(model, Input(min=(2, 4), max=(2000, 4))), model, torch.randn(7, 4))
+
+
 def negated_in_steps(x):
     y = x * 1
     y[1:-1:3] *= -2

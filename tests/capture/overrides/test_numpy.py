@@ -54,3 +54,13 @@ def test_a_ratio_of_sizes_that_never_changes_is_a_plain_number():
     model = Fn(lambda x: torch.add(x, x[:, :1], alpha=np.sqrt(x[:, :1].numel() / x.numel()))).eval()
     m, x = to_trt(model, Input(min=(1, 4), max=(40, 4))), torch.randn(7, 4)
     torch.testing.assert_close(m.simulate(x), x + x[:, :1] / 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64])
+def test_a_tensor_stays_one_beside_a_numpy_number_that_follows_from_a_size(dtype):
+    def scaled(x):
+        root = np.sqrt(x.shape[0])
+        return (x / root).softmax(-1), np.log(root) * x, x > root
+
+    m, x = to_trt(Fn(scaled).eval(), Input(min=(1, 4), max=(40, 4), dtype=dtype)), torch.randn(7, 4) * 3
+    torch.testing.assert_close(m.simulate(x.to(dtype)), scaled(x.to(dtype)))

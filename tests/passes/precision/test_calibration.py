@@ -106,3 +106,17 @@ def test_the_command_line(tmp_path, capsys):
     assert main(["convert", *common, "--max-error", "0.1", "-o", str(tmp_path / "out")]) == 0
     report = load(tmp_path / "out").report
     assert "4 weights in int8" in report.quantized and report.inputs[0].startswith("x: float16")
+
+
+def test_int4_does_not_take_noise_for_the_drift_of_its_inputs():
+    class Noisy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = torch.nn.Linear(128, 128), torch.nn.Linear(128, 128)
+
+        def forward(self, x):
+            return self.second(self.first(x) + 3 * torch.randn_like(x))
+
+    data = list(torch.randn(20, 64, 128))
+    m = to_trt(Noisy().eval(), data[0], weight_only="int4", calibration=data)
+    assert m.report.verification.distance < 0.08
