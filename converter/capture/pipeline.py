@@ -9,56 +9,44 @@ import functools
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from ..core.aliases import Raw
 from ..core.errors import CaptureError, ConversionError, InputError
 from ..core.ports import Port, Role
-from ..core.text import dtype_name, unique
+from ..core.text import unique
 from ..ir.compat import patches, private
-from ..ir.extensions import substitutes
 from ..ir.graph import attribute, called, is_constant, val, without_autocast
 from ..ir.guards import Guards
 from ..ir.signature import Signature, check_ports
-from ..ir.symbolic.shape_env import expression_of
 from .diagnostics.allocation_check import fit_to_memory
-from .diagnostics.explain import DataDependent, explain
 from .effects.lift_state import for_every_call, without_unread
 from .effects.side_effects import Effects
-from .effects.snapshot import Heap
 from .inputs.call_kind import CallKind
 from .inputs.examples import give_examples
 from .inputs.handed_on import handed_on
 from .inputs.parse import read_inputs
 from .inputs.record import Recording
 from .inputs.spec import Inputs
-from .loops.plans import Loops, NotRolled, Replan
-from .loops.rewriting import rewritten
-from .loops.rolling import Tools
-from .make_fx.fake_trace import fake_trace
-from .make_fx.source_location import is_the_users
+from .loops.plans import NotRolled
 from .model.clone import private_copy
-from .model.identity import running
-from .model.torchscript import as_python, functions_interpreted
+from .model.torchscript import as_python
 from .normalize.pipeline import normalize
 from .normalize.runtime_asserts import add_checks
-from .overrides.numpy_arrays import numpy_globals
+from .recorded_calls import no_sizes, require_promotion
 from .result import Capture
+from .retrace import trace_with_aids
 from .tracer.leaf_modules import with_stand_ins
 from .tracer.promotion import promotes
-from .tracer.symbolic_builtins import model_globals
-from .tracer.wrapper import Aids, Wrapper
+from .tracer.wrapper import Wrapper
 from .warm_caches import without_caches
 
 #: The paths of the modules that the user wants kept in Python. None if no part may be.
 Named = Callable[[nn.Module], list[str] | None]
 
-#: How often one trace may start again for its loops.
-_MOST_PLANS = 200
 _MOST_KEPT = 64
 #: After so much CPU time, an error does without advice that has not been proven yet.
 _ADVICE_SECONDS = 15
@@ -81,39 +69,14 @@ def capture(
     calls = input_shape.only_kind() if isinstance(input_shape, Recording) else input_shape
     captured = _capture_or_keep(model, calls, named, cold, max_length)
     if isinstance(calls, CallKind):
-        _require_promotion(calls, captured.inputs)
-        if free := _no_sizes(captured):
+        require_promotion(calls, captured.inputs)
+        if free := no_sizes(captured):
             calls.unbounded |= free
             try:
                 return _capture_or_keep(model, calls, named, cold, max_length)
             except CaptureError:  # Python needs each of its values, which only a range can give.
                 calls.unbounded -= free
     return captured
-
-
-def _require_promotion(calls: CallKind, inputs: Inputs) -> None:
-    for name, tree in inputs.calling.tensor_trees().items():
-        if len(dtypes := calls.types[name]) > 1 and "number" not in tree and "promotes" not in tree:
-            raise InputError(
-                f"The recorded calls give {name!r} as {' and as '.join(sorted(map(dtype_name, dtypes)))}, "
-                "and the model may compute otherwise for each. Cast it before the call, or convert each kind "
-                "by itself."
-            )
-
-
-def _no_sizes(captured: Capture) -> set[str]:
-    """The recorded integers that were traced as sizes, although no shape depends on them."""
-    inputs, graph = captured.inputs, captured.graph.graph
-    found = set()
-    for name, node in zip(inputs.tensors, graph.find_nodes(op="placeholder")):
-        if inputs.calling.tensor_trees().get(name, {}).get("number") == "size":
-            own = expression_of(val(node).shape[0]).free_symbols
-            shaped = (val(other) for other in graph.nodes if other is not node and other.op != "output")
-            sizes = (size for x in private.tree_leaves([*shaped]) if torch.is_tensor(x) for size in x.shape)
-            found |= (
-                {name} if all(own.isdisjoint(expression_of(size).free_symbols) for size in sizes) else set()
-            )
-    return found
 
 
 def _capture_or_keep(
@@ -247,7 +210,7 @@ class _Traced:
 
 
 def _checked_trace(model: nn.Module, inputs: Inputs) -> _Traced:
-    wrapper, module = _trace(model, inputs)
+    wrapper, module = trace_with_aids(model, inputs)
     with _saying_why_not_rolled(wrapper.aids.loops):
         wrapper.found.guards.check_still_dynamic()
     if wrapper.found.asks_layout and _layout_matters(model, inputs, wrapper, module):
@@ -307,90 +270,9 @@ def _computation(module: fx.GraphModule) -> list[str]:
 
 
 def _normalized_trace(first: _Traced, model: nn.Module, inputs: Inputs) -> tuple[fx.GraphModule, Guards]:
-    wrapper, module = _trace(model, inputs)
+    wrapper, module = trace_with_aids(model, inputs)
     model.proof.calls, model.proof.claims = wrapper.found.calls  # and not those of a trace that was given up
     left_out = {line for line, axes in wrapper.found.guards.left_out().items() if not model.by_example(axes)}
     if not left_out <= first.wrapper.found.guards.left_out().keys():
         raise CaptureError("A later call takes a path that cannot be joined to the others.")
     return normalize(module)[0], wrapper.found.guards
-
-
-def _trace(model: nn.Module, inputs: Inputs) -> tuple[Wrapper, fx.GraphModule]:
-    aids = Aids(loops=Loops(inputs.rolls_loops))
-    with _saying_why_not_rolled(aids.loops):
-        try:
-            wrapper, module = _trace_with(model, inputs, aids)
-        except DataDependent:
-            wrapper, module = _trace_with(
-                model, inputs, dataclasses.replace(aids, values=True, counting=True)
-            )
-    # If a trace with patched builtins fails, the one before stands, and is reported as fixing the size.
-    with contextlib.suppress(CaptureError):
-        while (
-            more := {*filter(is_the_users, (p.file for p in wrapper.found.guards.fixing))}
-            - wrapper.aids.files
-        ):
-            wider = dataclasses.replace(wrapper.aids, files=wrapper.aids.files | more)
-            wrapper, module = _trace_with(model, inputs, wider)
-    if wrapper.found.guards.countable and not wrapper.aids.counting:
-        with contextlib.suppress(CaptureError):
-            return _trace_with(model, inputs, dataclasses.replace(wrapper.aids, counting=True))
-    return wrapper, module
-
-
-@contextlib.contextmanager
-def _saying_why_not_rolled(loops: Loops) -> Iterator[None]:
-    try:
-        yield
-    except CaptureError as error:
-        error.args = (f"{error}{loops.reasons()}",)
-        raise
-
-
-def _trace_with(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Wrapper, fx.GraphModule]:
-    """Starts again whenever it learns something about a loop. One that fails the trace is given up."""
-    loops = aids.loops
-    for _ in range(_MOST_PLANS):
-        loops.rolled.clear()
-        aids = dataclasses.replace(aids, files=aids.files | {site.file for site in loops.sites})
-        try:
-            return _trace_once(model, inputs, aids)
-        except Replan:
-            aids = dataclasses.replace(aids, values=aids.values or bool(loops.sites or loops.rolled))
-        except CaptureError as error:
-            if not loops.rolled:
-                raise
-            loops.refuse(loops.rolled[-1], f"its trace then fails: {' '.join(str(error).splitlines()[:2])}")
-    raise NotRolled("too much differs from one of its runs to the next")
-
-
-def _trace_once(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Wrapper, fx.GraphModule]:
-    """Where the model turns out to use the text of a size, it is traced again with real digits there."""
-    from_zero = any(extent.min == 0 for extent in inputs.axes.values())
-    with running(private_copy(model)) as (traced, in_place):
-        functions = Heap(traced).functions
-        codes = {
-            f: code for f in functions if aids.loops.sites and (code := rewritten(f, aids.loops.sites, Tools))
-        }
-        wrapper, failure = Wrapper(traced, inputs, aids), None
-        names = [
-            *model_globals(functions, aids.files),
-            *(numpy_globals(functions) if inputs.traces_numpy else ()),
-        ]
-        try:
-            with (
-                patches.tracing(substitutes(), names),
-                patches.code_replaced(codes),
-                functions_interpreted(),
-                patches.sizes_from_zero() if from_zero else contextlib.nullcontext(),
-            ):
-                module = fake_trace(wrapper, inputs, in_place)
-        except Exception as error:
-            failure = error
-    if used := wrapper.found.texts_used() - aids.texts:
-        return _trace_once(model, inputs, dataclasses.replace(aids, texts=aids.texts | used))
-    if failure is None:
-        return wrapper, module
-    raise (
-        failure if isinstance(failure, (ConversionError, Replan)) else explain(failure, traced, model, inputs)
-    ) from None

@@ -1,6 +1,7 @@
 """Large data goes through an unnamed temporary file, so that it is never in memory twice.
 
-Where there is no room for the file, memory is used after all.
+Where there is no room for the file, memory is used after all. This is for bytes, and needs no torch;
+`ir/spilled.py` is for tensors.
 """
 
 from __future__ import annotations
