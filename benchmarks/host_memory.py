@@ -38,10 +38,9 @@ def _convert(layers: int, weight_only: str | None, parameters: multiprocessing.Q
 def _anonymous(process: psutil.Process) -> tuple[int, bool]:
     """The bytes, and whether the builder is running."""
     try:
-        builders = process.children(True)
-        return sum((use := each.memory_info()).rss - use.shared for each in (process, *builders)), bool(
-            builders
-        )
+        every = [process, *process.children(True)]
+        used = sum((use := each.memory_info()).rss - use.shared for each in every)
+        return used, any("worker_main" in " ".join(each.cmdline()) for each in every)
     except psutil.NoSuchProcess:
         return 0, False
 

@@ -38,7 +38,7 @@ from .normalize.pipeline import normalize
 from .normalize.runtime_asserts import add_checks
 from .recorded_calls import no_sizes, require_promotion
 from .result import Capture
-from .retrace import trace_with_aids
+from .retrace import saying_why_not_rolled, trace_with, trace_with_aids
 from .tracer.leaf_modules import with_stand_ins
 from .tracer.promotion import promotes
 from .tracer.wrapper import Wrapper
@@ -211,7 +211,7 @@ class _Traced:
 
 def _checked_trace(model: nn.Module, inputs: Inputs) -> _Traced:
     wrapper, module = trace_with_aids(model, inputs)
-    with _saying_why_not_rolled(wrapper.aids.loops):
+    with saying_why_not_rolled(wrapper.aids.loops):
         wrapper.found.guards.check_still_dynamic()
     if wrapper.found.asks_layout and _layout_matters(model, inputs, wrapper, module):
         for name, (place, *_) in wrapper.found.asks_layout.items():
@@ -228,9 +228,7 @@ def _layout_matters(model: nn.Module, inputs: Inputs, wrapper: Wrapper, module: 
     try:
         return any(
             _computation(
-                _trace_with(model, dataclasses.replace(inputs, calling=copy.deepcopy(inputs.calling)), aids)[
-                    1
-                ]
+                trace_with(model, dataclasses.replace(inputs, calling=copy.deepcopy(inputs.calling)), aids)[1]
             )
             != _computation(module)
             for denied in {lines, *(frozenset([line]) for line in lines)}
@@ -250,7 +248,7 @@ def _allow_restated_defaults(model: nn.Module, inputs: Inputs, traced: _Traced) 
         with contextlib.suppress(ConversionError):
             module = (
                 defaults
-                and _trace_with(model, dataclasses.replace(inputs, calling=trial), traced.wrapper.aids)[1]
+                and trace_with(model, dataclasses.replace(inputs, calling=trial), traced.wrapper.aids)[1]
             )
             if module and _computation(module) == plain() and trial.result == calling.result:
                 calling.defaults |= defaults

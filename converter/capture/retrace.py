@@ -36,13 +36,11 @@ _MOST_PLANS = 200
 
 def trace_with_aids(model: nn.Module, inputs: Inputs) -> tuple[Wrapper, fx.GraphModule]:
     aids = Aids(loops=Loops(inputs.rolls_loops))
-    with _saying_why_not_rolled(aids.loops):
+    with saying_why_not_rolled(aids.loops):
         try:
-            wrapper, module = _trace_with(model, inputs, aids)
+            wrapper, module = trace_with(model, inputs, aids)
         except DataDependent:
-            wrapper, module = _trace_with(
-                model, inputs, dataclasses.replace(aids, values=True, counting=True)
-            )
+            wrapper, module = trace_with(model, inputs, dataclasses.replace(aids, values=True, counting=True))
     # If a trace with patched builtins fails, the one before stands, and is reported as fixing the size.
     with contextlib.suppress(CaptureError):
         while (
@@ -50,15 +48,15 @@ def trace_with_aids(model: nn.Module, inputs: Inputs) -> tuple[Wrapper, fx.Graph
             - wrapper.aids.files
         ):
             wider = dataclasses.replace(wrapper.aids, files=wrapper.aids.files | more)
-            wrapper, module = _trace_with(model, inputs, wider)
+            wrapper, module = trace_with(model, inputs, wider)
     if wrapper.found.guards.countable and not wrapper.aids.counting:
         with contextlib.suppress(CaptureError):
-            return _trace_with(model, inputs, dataclasses.replace(wrapper.aids, counting=True))
+            return trace_with(model, inputs, dataclasses.replace(wrapper.aids, counting=True))
     return wrapper, module
 
 
 @contextlib.contextmanager
-def _saying_why_not_rolled(loops: Loops) -> Iterator[None]:
+def saying_why_not_rolled(loops: Loops) -> Iterator[None]:
     try:
         yield
     except CaptureError as error:
@@ -66,7 +64,7 @@ def _saying_why_not_rolled(loops: Loops) -> Iterator[None]:
         raise
 
 
-def _trace_with(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Wrapper, fx.GraphModule]:
+def trace_with(model: nn.Module, inputs: Inputs, aids: Aids) -> tuple[Wrapper, fx.GraphModule]:
     """Starts again whenever it learns something about a loop. One that fails the trace is given up."""
     loops = aids.loops
     for _ in range(_MOST_PLANS):
