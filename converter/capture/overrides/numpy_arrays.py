@@ -145,9 +145,8 @@ def _if_fixed(value: Raw) -> Raw:
     """A number that is the same at all sizes, as a ratio of two may be, gives a plain NumPy number."""
     if type(value) not in (torch.SymInt, torch.SymFloat):
         return value
-    table = ShapeOracle.of(value.node.shape_env).region_where(()).table(value.node.expr)
-    found = np.unique(table.columns[0]).tolist()
-    return found[0] if table.complete and len(found) == 1 else value
+    only = ShapeOracle.of(value.node.shape_env).region_where(()).table(value.node.expr).only_value()
+    return value if only is None else only
 
 
 class _Function:

@@ -33,6 +33,11 @@ class Table:
     #: Whether it has every combination of values that they take there.
     complete: bool
 
+    def only_value(self) -> int | float | None:
+        """The value of the first expression, if that is proven to be the same at every point."""
+        values = self.columns[0]
+        return values[0].item() if self.complete and len(values) and values.min() == values.max() else None
+
 
 @dataclass(frozen=True)
 class Region:

@@ -318,9 +318,8 @@ class ShapeOracle:
     def _number(self, number: sympy.Expr, hint: Raw, region: Region) -> sympy.Basic | None:
         table = region.table(number)
         values = table.columns[0]
-        if table.complete and len(values) and values.min() == values.max():
-            example = sympy.sympify(values[0].item())
-            return example
+        if (only := table.only_value()) is not None:
+            return sympy.sympify(only)
         if (from_data(number) or hint is None) and not self.follows_values():
             return None
         found = np.unique(values).tolist()
